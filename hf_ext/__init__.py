@@ -1,0 +1,27 @@
+"""Train a language model on the Hugging Face stack from a short recipe."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_ext.recipe.arguments import DataArguments, ModelArguments
+    from hf_ext.trainer import Trainer, TrainingArguments
+    from hf_ext.trainer.sft import SFTConfig, SFTTrainer
+
+__all__ = ["DataArguments", "ModelArguments", "SFTConfig", "SFTTrainer", "Trainer", "TrainingArguments"]
+
+_HOMES = {
+    "DataArguments": "recipe.arguments",
+    "ModelArguments": "recipe.arguments",
+    "SFTConfig": "trainer.sft",
+    "SFTTrainer": "trainer.sft",
+    "Trainer": "trainer",
+    "TrainingArguments": "trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch and transformers takes seconds, so a name is loaded when it is first used.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_ext' has no attribute {name!r}")
+    return getattr(import_module(f"hf_ext.{_HOMES[name]}"), name)
