@@ -1,0 +1,96 @@
+"""The layout of an output folder, and its JSON records. docs/outputs.md describes the format."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from hf_ext.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(kw_only=True)
+class RunRecord:
+    """What run.json holds."""
+
+    format_version: int = FORMAT_VERSION
+    run_id: str  # also in each checkpoint, so that another run's is never taken for ours
+    name: str  # the recipe's
+    data_fingerprint: str
+    data: dict[str, Any] = field(default_factory=dict)  # the prepared data's summary
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)  # devices, processes, engine, precision
+    examples_per_step: int | None = None
+    plan: dict[str, Any] | None = None  # the fast step's; None on the stock step
+    stock_reason: str | None = None
+    done: list[str] = field(default_factory=list)  # of "train", "merge" and "push"
+
+
+class OutputFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.recipe = self.path / "recipe.json"
+        self.run = self.path / "run.json"
+        self.metrics = self.path / "metrics.json"
+        self.trainer_state = self.path / "trainer_state.json"
+        self.samples = self.path / "samples.json"
+        self.report = self.path / "report.html"
+        self.final = self.path / "final"
+        self.merged = self.path / "merged"
+        self.runs = self.path / "runs"
+
+    def read_run(self) -> RunRecord:
+        saved = self._read(self.run)
+        if saved.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"{self.run}: format_version is {saved.get('format_version')!r}, and this hf_ext reads "
+                f"{FORMAT_VERSION}. Use the hf_ext that wrote the folder, or another output_dir."
+            )
+        return RunRecord(**{f.name: saved[f.name] for f in fields(RunRecord) if f.name in saved})
+
+    def write_run(self, record: RunRecord) -> None:
+        write_json(self.run, asdict(record))
+
+    def read_recipe(self) -> dict[str, Any]:
+        return self._read(self.recipe)
+
+    def write_recipe(self, settings: dict[str, Any]) -> None:
+        write_json(self.recipe, settings)
+
+    def read_metrics(self) -> dict[str, Any]:
+        """Empty until the first evaluation."""
+        return self._read(self.metrics) if self.metrics.exists() else {}
+
+    def update_metrics(self, values: dict[str, Any]) -> None:
+        # JSON has no NaN, and strict readers refuse Python's spelling of it.
+        values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        write_json(self.metrics, self.read_metrics() | values)
+
+    def read_trainer_state(self) -> dict[str, Any]:
+        """The finished run's, else the newest checkpoint's; empty if there is neither."""
+        steps = {
+            p.parent.name.removeprefix("checkpoint-"): p for p in self.path.glob("checkpoint-*/trainer_state.json")
+        }
+        saved = [steps[step] for step in sorted(filter(str.isdecimal, steps), key=int, reverse=True)]
+        return next((self._read(path) for path in [self.trainer_state, *saved] if path.exists()), {})
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            return json.loads(path.read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, NotADirectoryError):
+            raise UserError(f"{self.path} has no {path.name}. Give the output_dir of an hf_ext run.") from None
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}. Restore the file, or use another folder.") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Whole or not at all, even across a power cut."""
+    staged = path.with_name(f".{path.name}.partial")
+    with staged.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    staged.replace(path)
