@@ -1,0 +1,6 @@
+from transformers import TrainerCallback
+
+
+class SavePeftModelCallback(TrainerCallback):
+    def __init__(self) -> None:
+        pass
