@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.errors import UserError
+from hf_ext.outputs.atomic import write_text
+from hf_ext.outputs.checkpoints import list_checkpoints
 
 FORMAT_VERSION = 1
 
@@ -26,7 +28,9 @@ class RunRecord:
     examples_per_step: int | None = None
     plan: dict[str, Any] | None = None  # the fast step's; None on the stock step
     stock_reason: str | None = None
-    done: list[str] = field(default_factory=list)  # of "train", "merge" and "push"
+    trained: bool = False  # final/ and metrics.json are complete
+    merged_with: str | None = None  # the merge_base of the last merge
+    pushed_to: list[str] = field(default_factory=list)  # the repos that hold the present final/ and merged/
 
 
 class OutputFolder:
@@ -70,11 +74,8 @@ class OutputFolder:
         write_json(self.metrics, self.read_metrics() | values)
 
     def read_trainer_state(self) -> dict[str, Any]:
-        """The finished run's, else the newest checkpoint's; empty if there is neither."""
-        steps = {
-            p.parent.name.removeprefix("checkpoint-"): p for p in self.path.glob("checkpoint-*/trainer_state.json")
-        }
-        saved = [steps[step] for step in sorted(filter(str.isdecimal, steps), key=int, reverse=True)]
+        """The run's own, else the newest checkpoint's; empty if there is neither."""
+        saved = [checkpoint.state_file for checkpoint in list_checkpoints(self.path)]
         return next((self._read(path) for path in [self.trainer_state, *saved] if path.exists()), {})
 
     def _read(self, path: Path) -> dict[str, Any]:
@@ -87,10 +88,4 @@ class OutputFolder:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Whole or not at all, even across a power cut."""
-    staged = path.with_name(f".{path.name}.partial")
-    with staged.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    staged.replace(path)
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")

@@ -1,7 +1,115 @@
 """Complete saves and safe rotation for the drop-in trainers."""
 
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
 import transformers
+from safetensors import SafetensorError
+
+from hf_ext.errors import RunError
+from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
 
 
 class SafeCheckpoints(transformers.Trainer):
-    pass
+    """`checkpoint-N` appears once every rank has written its part, and only then does an older one go."""
+
+    _staging = False
+
+    @property
+    def run_state(self) -> dict[str, Any]:
+        """Values that travel with the checkpoints, inside trainer_state.json."""
+        return self.state.stateful_callbacks.setdefault(STATE_KEY, {})
+
+    def add_to_checkpoint(self, folder: Path) -> None:
+        """For subclasses: write more files before the checkpoint is sealed. Only the saving rank calls this."""
+
+    def remove_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """All of the folder, as upstream does: callbacks add files that the manifest cannot know of."""
+        shutil.rmtree(checkpoint.path, ignore_errors=True)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial=trial))
+        checkpoint = Checkpoint(folder / f"checkpoint-{self.state.global_step}")
+        # A run that goes on from stock Trainer's checkpoint shares its empty identity, and so rotates those too.
+        self.run_state.setdefault("run_id", "" if getattr(self, "_initial_global_step", 0) else uuid.uuid4().hex[:12])
+        try:
+            if self.args.should_save:
+                commit_staged(folder)
+            self.accelerator.wait_for_everyone()
+            with _replaced(self, _staging=True):
+                super()._save_checkpoint(model, trial)
+            self.accelerator.wait_for_everyone()
+            self._commit(checkpoint)
+        except (OSError, RuntimeError, SafetensorError) as error:  # Each writer has its own type for a full disk.
+            raise RunError(_abandon(checkpoint, error)) from error
+        self.accelerator.wait_for_everyone()
+
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint.path))
+        if self.args.should_save:
+            for old in surplus(folder, checkpoint, self.args.save_total_limit, self.state.best_model_checkpoint):
+                self.remove_checkpoint(old)
+
+    def _commit(self, checkpoint: Checkpoint) -> None:
+        folder, state = checkpoint.path.parent, self.state
+        staged = Checkpoint(folder / STAGING / checkpoint.path.name)
+        # Upstream looked for the best checkpoint in the staging folder.
+        best = folder / f"checkpoint-{state.best_global_step}"
+        if state.best_global_step and (best == checkpoint.path or best.is_dir()):
+            state.best_model_checkpoint = str(best)
+        if self.args.should_save:
+            if state.best_model_checkpoint:
+                state.save_to_json(str(staged.state_file))
+            self.add_to_checkpoint(staged.path)
+            staged.seal(self.run_state["run_id"])
+            commit_staged(folder)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        folder = super()._get_output_dir(trial)
+        return str(Path(folder, STAGING)) if self._staging else folder
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if not self._staging:  # The upload runs in the background, and the staged folder is about to move.
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        # At a limit of 1, upstream ends by deleting every checkpoint but the best: the newest, and other runs' too.
+        with _replaced(self.args, save_total_limit=None):
+            return super()._finalize_training(*args, **kwargs)
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        # Upstream pickles the arguments, tokens included, into training_args.bin.
+        public: dict[str, Any] = {"hub_token": None}
+        if model_kwargs := getattr(self.args, "model_init_kwargs", None):
+            public["model_init_kwargs"] = {key: value for key, value in model_kwargs.items() if key != "token"}
+        with _replaced(self.args, **public):
+            super()._save(*args, **kwargs)
+
+
+def _abandon(checkpoint: Checkpoint, error: Exception) -> str:
+    """Give back the space that a failed save took, and say where things stand."""
+    folder = checkpoint.path.parent
+    free = shutil.disk_usage(folder).free // 2**20 if folder.is_dir() else 0
+    staged = Checkpoint(folder / STAGING / checkpoint.path.name)
+    if not staged.manifest:
+        shutil.rmtree(staged.path.parent, ignore_errors=True)
+    last = next((c.path.name for c in list_checkpoints(folder) if c.damage() is None), None)
+    return (
+        f"Could not write {checkpoint.path}: {error}. The disk had {free:,} MB free. "
+        f"{f'{last} is whole' if last else 'There is no earlier checkpoint'}. If the disk is full, make room and "
+        "run again."
+    )
+
+
+@contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

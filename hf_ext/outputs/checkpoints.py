@@ -1,0 +1,144 @@
+"""Checkpoint folders: how one comes to count, how damage is found, and which old ones go.
+
+A checkpoint is written under `.saving/`, sealed with a manifest of its files, and then renamed into place.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hf_ext.outputs.atomic import _flush as flush
+from hf_ext.outputs.atomic import write_text
+
+STAGING = ".saving"
+MANIFEST = "manifest.json"
+STATE_KEY = "hf_ext"  # our entry in trainer_state.json's stateful_callbacks, which stock Trainer passes along
+
+# What Trainer and `save_pretrained` write, for the folders that have no manifest to say so.
+MODEL_FILES = [
+    *["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"],
+    *["config.json", "adapter_config.json", "generation_config.json", "README.md", "chat_template.jinja"],
+    *["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"],
+    *["vocab.json", "vocab.txt", "merges.txt", "additional_chat_templates/*.jinja"],
+]
+TRAINER_FILES = [
+    *["optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "training_args.bin"],
+    *["pytorch_model_fsdp.bin", "pytorch_model_fsdp_*/*", "optimizer_0/*", "global_step*/*", "latest"],
+    *["zero_to_fp32.py", "recipe.json", "run.json", "trainer_state.json"],
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def state_file(self) -> Path:
+        return self.path / "trainer_state.json"
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """Empty if it is missing or unreadable, as in a checkpoint from stock Trainer."""
+        return _read(self.path / MANIFEST)
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("checkpoint-"))
+
+    @property
+    def run_id(self) -> str:
+        """Kept in two files, so that a checkpoint that has lost either is still known. Empty for stock Trainer's."""
+        if manifest := self.manifest:
+            return manifest["run_id"]
+        return (_read(self.state_file).get("stateful_callbacks") or {}).get(STATE_KEY, {}).get("run_id", "")
+
+    def damage(self) -> str | None:
+        """What is wrong with it, or None if it is whole."""
+        manifest = self.manifest
+        if not manifest:
+            if not _read(self.state_file):
+                return "trainer_state.json is missing or cut short"
+            return f"{MANIFEST} is missing or cut short" if self.run_id else None
+        for name, size in manifest["files"].items():
+            if not (file := self.path / name).is_file():
+                return f"{name} is missing"
+            if file.stat().st_size != size:
+                return f"{name} has {file.stat().st_size:,} bytes instead of {size:,}"
+        return None
+
+    def seal(self, run_id: str, names: Iterable[str] | None = None) -> None:
+        """Flush the files, by default all of them, to the disk, and then list them in the manifest."""
+        files = [self.path / name for name in names] if names else sorted(self.path.rglob("*"))
+        for file in files:
+            flush(file)
+        sizes = {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files if file.is_file()}
+        write_text(self.path / MANIFEST, json.dumps({"run_id": run_id, "files": sizes}, indent=2))
+
+    def discard(self) -> None:
+        """Delete what the run wrote. The manifest goes last, so an interrupted deletion is finished later."""
+        listed = self.manifest.get("files", {})
+        for file in self.path.rglob("*"):
+            if file.relative_to(self.path).as_posix() in listed:
+                file.unlink()
+        delete_matching(self.path, [*MODEL_FILES, *TRAINER_FILES, MANIFEST])
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Newest first: by step, since file times cannot be trusted."""
+    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted((Checkpoint(path) for path in paths if path.is_dir()), key=lambda c: c.step, reverse=True)
+
+
+def commit_staged(folder: Path) -> None:
+    """Move a sealed checkpoint into place, and drop an unsealed one. Safe to repeat after a kill at any point."""
+    for staged in list_checkpoints(folder / STAGING):
+        if not staged.manifest:
+            continue
+        target = folder / staged.path.name
+        if target.exists():
+            Checkpoint(target).discard()
+        if target.exists():  # Somebody put files of their own in it.
+            shutil.copytree(target, staged.path, symlinks=True, dirs_exist_ok=True, copy_function=_move_if_absent)
+            shutil.rmtree(target)
+        staged.path.rename(target)
+        flush(folder)
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+
+def surplus(folder: Path, newest: Checkpoint, limit: int | None, best: str | None) -> list[Checkpoint]:
+    """The earlier checkpoints of `newest`'s run that `limit` has no room for. The newest and the best always stay."""
+    if not limit or limit < 0:
+        return []
+    run_id = newest.run_id
+    earlier = [c for c in list_checkpoints(folder) if c.step < newest.step and c.run_id == run_id]
+    others = [c for c in earlier if best is None or c.path.resolve() != Path(best).resolve()]
+    room = max(0, limit - 1 - (len(earlier) - len(others)))
+    return sorted(others, key=lambda c: c.damage() is not None)[room:]
+
+
+def delete_matching(folder: Path, patterns: Iterable[str]) -> None:
+    """Delete the files that match, and the folders that this leaves empty."""
+    for pattern in patterns:
+        for file in folder.glob(pattern):
+            if file.is_file():
+                file.unlink()
+    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
+        with suppress(OSError):
+            path.rmdir()
+
+
+def _move_if_absent(source: str, target: str) -> None:
+    if not Path(target).exists():
+        shutil.move(source, target)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
