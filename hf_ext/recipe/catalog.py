@@ -1,0 +1,31 @@
+"""The bundled recipes. Imports nothing heavy, so that `hf-ext recipes` answers at once."""
+
+import difflib
+import json
+from pathlib import Path
+
+from hf_ext.bundled import RECIPES
+from hf_ext.errors import UserError
+
+SCHEMA = RECIPES / "recipe.schema.json"
+
+
+def bundled_recipes() -> dict[str, str]:
+    """Each name with its one-line description."""
+    paths = sorted(path for path in RECIPES.glob("*.json") if path != SCHEMA)
+    return {path.stem: json.loads(path.read_bytes())["description"] for path in paths}
+
+
+def bundled_path(name: str) -> Path:
+    """The file for `sft_qlora`, `sft_qlora.json` or `recipes/sft_qlora.json`."""
+    names = bundled_recipes()
+    stem = Path(name).as_posix().removeprefix("recipes/").removesuffix(".json")
+    if stem in names:
+        return RECIPES / f"{stem}.json"
+    nearest = difflib.get_close_matches(stem, names, n=1)
+    advice = f'Did you mean "{nearest[0]}"?' if nearest else f"The bundled ones are {', '.join(names)}."
+    raise UserError(f'There is no recipe "{name}". {advice}')
+
+
+def bundled_text(name: str) -> str:
+    return bundled_path(name).read_text(encoding="utf-8")

@@ -1,0 +1,110 @@
+"""What one key accepts, and how a value as typed becomes a value of its type."""
+
+import difflib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from hf_ext.errors import UserError
+
+_CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+_KINDS = {
+    "array": "a list",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "object": "an object",
+    "string": "text",
+}
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    annotation: Any
+    default: Any = None
+    help: str = ""
+    limits: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def adapter(self) -> TypeAdapter:
+        bounds: dict[str, Any] = self.limits
+        return TypeAdapter(Annotated[self.annotation, Field(**bounds)], config=_CONFIG)
+
+    @cached_property
+    def _forms(self) -> list[dict[str, Any]]:
+        schema = self.adapter.json_schema()
+        return [form for form in schema.get("anyOf", [schema]) if form.get("type") != "null"]
+
+    @property
+    def choices(self) -> list[str]:
+        return [str(choice) for form in self._forms for choice in form.get("enum", [])]
+
+    def takes(self, kind: str) -> bool:
+        """Whether a JSON type, such as "array", is one of this key's."""
+        return any(form.get("type", "object") == kind for form in self._forms)
+
+    @property
+    def expected(self) -> str:
+        if self.choices:
+            return f"one of {', '.join(self.choices)}"
+        kinds = " or ".join(_KINDS[form.get("type", "object")] for form in self._forms)
+        return ", ".join([kinds, *(f"{_BOUNDS[bound]} {limit}" for bound, limit in self.limits.items())])
+
+    def parse(self, value: Any, where: str) -> Any:
+        for reading in self._readings(value):
+            # pydantic would take true for the number 1.
+            if not isinstance(reading, bool) or self.takes("boolean"):
+                with suppress(ValidationError):
+                    return self.adapter.validate_python(reading)
+        hint = did_you_mean(value, self.choices) if isinstance(value, str) else ""
+        raise UserError(f"{where}: {self.name} is {shown(value)}, but must be {self.expected}.{hint}")
+
+    def _readings(self, value: Any) -> Iterator[Any]:
+        """Flags, variables and YAML give text. These are the things that it may stand for, likeliest first."""
+        if not isinstance(value, str):
+            yield value
+            return
+        parsed = from_text(value)
+        if isinstance(parsed, list | dict) and self.takes("array" if isinstance(parsed, list) else "object"):
+            yield parsed
+        else:
+            yield from (value, value.strip().lower(), parsed, [value])
+
+
+def keys_of(arguments: type) -> dict[str, Key]:
+    # Not `field.type`: HfArgumentParser overwrites that with one member of a union.
+    types = get_type_hints(arguments)
+    return {
+        f.name: Key(f.name, types[f.name], f.default, str(f.metadata["help"]), f.metadata["help"].limits)
+        for f in fields(arguments)
+    }
+
+
+def from_text(value: Any) -> Any:
+    """Read text as JSON where it is JSON, at any depth. For values whose type no key states."""
+    if isinstance(value, dict):
+        return {name: from_text(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [from_text(entry) for entry in value]
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return value
+
+
+def shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=vars)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.strip().lower(), by_lower_case, n=1)
+    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""

@@ -1,0 +1,72 @@
+"""From the command line to a checked Recipe."""
+
+from typing import Any
+
+from hf_ext.console import say
+from hf_ext.errors import UserError
+from hf_ext.recipe.arguments import Recipe
+from hf_ext.recipe.layers import read_layers
+from hf_ext.recipe.precedence import NEEDS, RIVALS, default_of, is_on, overlay
+from hf_ext.recipe.reference import help_text
+from hf_ext.recipe.rules import problems
+from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, LEARNING_RATES, OWN_KEYS, RECORDED, all_keys
+from hf_ext.recipe.values import as_written
+
+_NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir")
+_FIXED_KEYS = {name for keys in FIXED.values() for name in keys}
+
+
+def load_recipe(argv: list[str]) -> Recipe:
+    """Read `RECIPE [--key value ...]`. Raises UserError for a bad recipe, before any model or data is touched."""
+    if {"-h", "--help"} & set(argv):
+        print(help_text())
+        raise SystemExit(0)
+    layers = read_layers(argv)
+    given, origins = overlay(layers)
+    file = layers[-2] if len(layers) > 1 else layers[-1]
+    if {"max_steps", "num_train_epochs"} <= given.keys():
+        # Scripts commonly hold both, and upstream's rule for that is well known.
+        say(f"{origins['max_steps']}: max_steps {given['max_steps']} takes the place of num_train_epochs.")
+        del given["num_train_epochs"]
+    values = {**_defaults(given), **given}
+    for name, message in problems(values):
+        raise UserError(f"{origins.get(name, file.where)}: {message}")
+    if given.keys() & {"hub_model_id", "hub_merged_model_id"} and not values["push_to_hub"]:
+        say("push_to_hub is off, so this run uploads nothing. `hf-ext push` can do that afterwards.")
+
+    from transformers import HfArgumentParser
+
+    values = {name: values[name] for name in all_keys() if name in values and name not in _FIXED_KEYS}
+    model, data, run = HfArgumentParser(GROUPS.values()).parse_dict(values, allow_extra_keys=True)
+    training = {name: value for name, value in values.items() if name not in OWN_KEYS}
+    training |= {"logging_nan_inf_filter": False, "save_total_limit": values["save_total_limit"] or None}
+    return Recipe(
+        name=file.path.stem if file.path else "run",
+        model=model,
+        data=data,
+        run=run,
+        training=training,
+        settings={name: as_written(value) for name, value in values.items() if name not in _NOT_RECORDED},
+    )
+
+
+def changed_settings(recipe: Recipe) -> dict[str, Any]:
+    """The settings that differ from the runner's defaults."""
+    defaults = _defaults(recipe.settings)
+    return {name: value for name, value in recipe.settings.items() if value != defaults.get(name)}
+
+
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """The default of each key that is in use and is not chosen for the machine."""
+    defaults = {name: default_of(name) for name in (*OWN_KEYS, *RECORDED, *DEFAULTS)}
+    defaults["learning_rate"] = LEARNING_RATES[given.get("finetune_type", defaults["finetune_type"])]
+    if "early_stopping_patience" in given and "eval_strategy" not in given:
+        defaults["eval_steps"] = 0.05
+    if "eval_steps" in given or "eval_steps" in defaults:
+        defaults["eval_strategy"] = "steps"
+    values = {**defaults, **given}
+    idle = {second for first, second in RIVALS if is_on(given.get(first))}
+    idle |= {name for need in NEEDS if not need.holds(values.get(need.on, default_of(need.on))) for name in need.keys}
+    if "examples_per_step" in given:
+        idle.add("per_device_train_batch_size")
+    return {name: value for name, value in defaults.items() if value is not None and name not in idle}
