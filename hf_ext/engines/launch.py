@@ -1,0 +1,127 @@
+"""Start one process on each GPU, and tie each rank's life to its launcher's."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from hf_ext.errors import UserError
+from hf_ext.recipe.arguments import Recipe
+
+# A rank that was told to stop has this long to end its step and save.
+SECONDS_TO_STOP = 120.0
+# After one rank has failed, the others may be waiting for it in a collective.
+SECONDS_AFTER_FAILURE = 20.0
+_OWN_LAUNCHER = "HF_EXT_LAUNCHER_PID"
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def is_launched() -> bool:
+    """Whether a launcher started this process as a rank."""
+    return int(os.environ.get("LOCAL_RANK", "-1")) >= 0
+
+
+def refuse_lone_ranks() -> None:
+    """Refuse to be one of several copies that cannot find each other: each would train alone into one folder."""
+    counts = ("WORLD_SIZE",) if "WORLD_SIZE" in os.environ else _TASK_COUNTS
+    several = next((name for name in counts if int(os.environ.get(name, "1")) > 1), None)
+    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    if (several or is_launched()) and (missing := [name for name in needed if name not in os.environ]):
+        cause = several or "LOCAL_RANK"
+        raise UserError(
+            f"{cause} is {os.environ[cause]}, but {', '.join(missing)} is not set, so each process would train alone. "
+            "Start the run with torchrun, deepspeed or accelerate launch, once on each node. "
+            "For separate runs side by side, set WORLD_SIZE=1 and leave LOCAL_RANK unset."
+        )
+
+
+def relaunch_if_needed(recipe: Recipe, argv: Sequence[str]) -> int | None:
+    """With several GPUs and no launcher, run `argv` on each and return the exit status. Otherwise return None."""
+    refuse_lone_ranks()
+    if is_launched() or recipe.training.get("use_cpu") or (gpus := torch.cuda.device_count()) < 2:
+        return None
+    if "WORLD_SIZE" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ:
+        # One process was asked for, as by `accelerate launch --num_processes 1`. Trainer would spread it over all GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        return None
+    return launch([sys.executable, "-m", "hf_ext.run", *argv], gpus)
+
+
+def launch(command: Sequence[str], processes: int) -> int:
+    """Run `command` as the ranks of one machine. Unlike torchrun, pass on every stop signal and the exit status."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // processes)),
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(processes),
+        "LOCAL_WORLD_SIZE": str(processes),
+        _OWN_LAUNCHER: str(os.getpid()),
+    }
+    # In sessions of their own, the ranks get a Ctrl-C once, from here, and not from the terminal as well.
+    ranks = [
+        subprocess.Popen(command, env={**shared, "RANK": str(i), "LOCAL_RANK": str(i)}, start_new_session=True)
+        for i in range(processes)
+    ]
+
+    def forward(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        return _wait_for(ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _wait_for(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """The status of the first rank to fail, or 0."""
+    status, deadline = 0, float("inf")
+    while time.monotonic() < deadline:
+        codes = [rank.poll() for rank in ranks]
+        if not status and (status := next(filter(None, codes), 0)):
+            deadline = time.monotonic() + SECONDS_AFTER_FAILURE
+        if None not in codes:
+            break
+        time.sleep(0.1)
+    return status if status >= 0 else 1
+
+
+def follow_launcher() -> None:
+    """When the launcher dies, stop this rank as SIGTERM does, and kill it if that does not end it. Call it early."""
+    if not is_launched() or not {"TORCHELASTIC_RUN_ID", "CROSS_RANK", _OWN_LAUNCHER} & set(os.environ):
+        return
+    chain = [psutil.Process()]
+    parent = chain[0].parent()
+    if parent is not None and "deepspeed.launcher.launch" in parent.cmdline():
+        # The `deepspeed` command starts a second launcher, which goes on when the first is killed.
+        chain.append(parent)
+    parents = [process.ppid() for process in chain]
+    if len(chain) == 1 and _OWN_LAUNCHER in os.environ:
+        parents = [int(os.environ[_OWN_LAUNCHER])]
+
+    def watch() -> None:
+        try:
+            while [process.ppid() for process in chain] == parents:
+                time.sleep(0.5)
+        except psutil.NoSuchProcess:
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(SECONDS_TO_STOP)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="follow-launcher", daemon=True).start()

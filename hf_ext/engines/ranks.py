@@ -1,0 +1,101 @@
+"""This process's device, and the process group."""
+
+import os
+import platform
+from collections import Counter
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hf_ext.engines.launch import is_launched, refuse_lone_ranks
+from hf_ext.engines.zero import deepspeed_file
+from hf_ext.errors import UserError
+
+
+def find_device(training: Mapping[str, Any]) -> torch.device:
+    """The device that this process trains on, given a recipe's `training` settings."""
+    on_cpu = training.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    accelerator = None if on_cpu else torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or (accelerator.type == "mps" and is_launched()):
+        return torch.device("cpu")
+    index, count = max(0, int(os.environ.get("LOCAL_RANK", "0"))), torch.accelerator.device_count()
+    if (ranks := max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))) > count:
+        raise UserError(f"The launcher started {ranks} processes here, but there are {count} GPUs. Start one for each.")
+    return torch.device(accelerator.type, index)
+
+
+def join_ranks(training: Mapping[str, Any]) -> None:
+    """Start the process group, if a launcher started this process and there is none yet.
+
+    Call it after the data is prepared: from here on, a rank that waits longer than `ddp_timeout` fails.
+    """
+    refuse_lone_ranks()
+    if not is_launched() or dist.is_initialized():
+        return
+    device = find_device(training)
+    backend = "gloo"
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+        backend = training.get("ddp_backend") or dist.get_default_backend_for_device(device)
+        if training.get("fsdp") and backend != "gloo":
+            # FSDP's offloaded shards and full state dicts are CPU tensors.
+            backend = f"{device.type}:{backend},cpu:gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=training.get("ddp_timeout", 1800)))
+
+
+def adapt_to_launcher(args: Any) -> None:
+    """For the start of `TrainingArguments.__post_init__`: resolve a bundled DeepSpeed name, and join CPU ranks.
+
+    Without `use_cpu`, the ranks of a machine with no GPU would each train alone.
+    """
+    if isinstance(args.deepspeed, str):
+        args.deepspeed = deepspeed_file(args.deepspeed)
+    if is_launched() and find_device({"use_cpu": args.use_cpu}).type == "cpu":
+        args.use_cpu = True
+        if args.deepspeed:
+            _start_deepspeed_on_cpu(args.ddp_timeout)
+
+
+def _start_deepspeed_on_cpu(timeout: int) -> None:
+    """Accelerate starts DeepSpeed's communication on accelerators only, and ZeRO-3 needs it to load a model."""
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    import deepspeed
+
+    if deepspeed.comm.is_initialized():
+        return
+    deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout), verbose=False)
+    # DeepSpeed never removes its 67 MB of shared memory a rank. Once all ranks have mapped it, the name can go.
+    dist.barrier()
+    address = f"{os.getuid()}_{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}_{dist.get_rank()}"
+    Path(f"/dev/shm/deepspeed_allreduce_buffer_{address}").unlink(missing_ok=True)
+
+
+def engine_name(args: Any) -> str:
+    """What runs the step, from TrainingArguments: "DeepSpeed ZeRO-3 with offload", "FSDP2", "DDP" or "one process"."""
+    if args.deepspeed:
+        config = args.hf_deepspeed_config
+        offload = " with offload" if config.is_offload() else ""
+        return f"DeepSpeed ZeRO-{config.get_value('zero_optimization.stage', 0)}{offload}"
+    if args.fsdp:
+        return f"FSDP{args.fsdp_plugin_args['fsdp_version']}"
+    return "DDP" if args.world_size > 1 else "one process"
+
+
+def describe_devices(args: Any) -> str:
+    """The devices of all ranks, as in "8 x NVIDIA H100 (80 GB, compute capability 9.0)". Every rank calls this."""
+    if args.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(args.device)
+        own = f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GB, compute capability {gpu.major}.{gpu.minor})"
+    elif args.device.type == "cpu":
+        threads = torch.get_num_threads()
+        own = f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
+    else:
+        own = args.device.type.upper()
+    devices = [own] * args.world_size
+    if args.world_size > 1:
+        dist.all_gather_object(devices, own)
+    return ", ".join(f"{count} x {name}" if len(devices) > 1 else name for name, count in Counter(devices).items())

@@ -1,0 +1,111 @@
+"""DeepSpeed's configuration: the bundled files, and a user's own held against the recipe."""
+
+import copy
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_ext.bundled import DS_CONFIGS
+from hf_ext.errors import UserError
+
+_GATHER = "stage3_gather_16bit_weights_on_model_save"
+
+
+def deepspeed_file(name: str) -> str:
+    """The path for a bundled name such as `zero3` or `ds_configs/zero3.json`. Anything else is returned as it is."""
+    bundled = {
+        spelling: str(path)
+        for path in DS_CONFIGS.glob("*.json")
+        for spelling in (path.stem, path.name, f"ds_configs/{path.name}")
+    }
+    return bundled[name] if name in bundled and not Path(name).is_file() else name
+
+
+def read_deepspeed(value: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A private copy of the configuration that the recipe's `deepspeed` names or holds."""
+    if not isinstance(value, str):
+        return copy.deepcopy(dict(value))
+    try:
+        config = json.loads(Path(deepspeed_file(value)).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        names = ", ".join(sorted(path.stem for path in DS_CONFIGS.glob("*.json")))
+        raise UserError(f'deepspeed "{value}": {error.strerror}. Name a JSON file or one of {names}.') from error
+    except ValueError as error:
+        raise UserError(f'deepspeed "{value}" is not valid JSON: {error}.') from error
+    if not isinstance(config, dict):
+        raise UserError(f'deepspeed "{value}" must hold one JSON object.')
+    return config
+
+
+def stated_precision(config: Mapping[str, Any]) -> dict[str, bool]:
+    """The values of bf16 and fp16 that the configuration does not leave to the recipe."""
+    values = {key: config.get(key, {}).get("enabled", "auto") for key in ("bf16", "fp16")}
+    return {key: value for key, value in values.items() if value != "auto"}
+
+
+def reconcile(config: dict[str, Any], name: str, training: Mapping[str, Any], processes: int | None) -> dict[str, Any]:
+    """Refuse what contradicts `training`, whose defaults are filled in, and leave all else of that kind to Trainer.
+
+    With `processes` None, no launcher is running, so the batch that the file was written for is unknown.
+    """
+    if conflicts := list(_conflicts(config, training, processes)):
+        raise UserError("\n  ".join([f"deepspeed {name} contradicts the recipe:", *conflicts]))
+    # An optimizer that agrees with the recipe's gives way to it, which also spares biases and norms from decay.
+    config.pop("optimizer", None)
+    config.setdefault("zero_force_ds_cpu_optimizer", False)
+    for key in (
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+    ):
+        config[key] = "auto"
+    for key in ("bf16", "fp16"):
+        config[key] = {**config.get(key, {}), "enabled": "auto"}
+    zero = config.setdefault("zero_optimization", {"stage": 0})
+    if zero.get("stage") == 3:
+        # "auto" would mean false, and a saved model without weights.
+        zero[_GATHER] = True
+    return config
+
+
+def _conflicts(config: Mapping[str, Any], training: Mapping[str, Any], processes: int | None) -> Iterator[str]:
+    if "scheduler" in config:
+        yield (
+            f"its scheduler {config['scheduler'].get('type')} would replace lr_scheduler_type "
+            f'"{training["lr_scheduler_type"]}". Remove "scheduler".'
+        )
+    optim, optimizer = training["optim"], config.get("optimizer", {})
+    adamw = optim in ("adamw_torch", "adamw_torch_fused")
+    params = optimizer.get("params", {})
+    # DeepSpeed's "Adam" is AdamW unless told otherwise.
+    same = adamw and str(optimizer.get("type")).lower() in ("adam", "adamw") and params.get("adam_w_mode", True)
+    if optimizer and not same:
+        yield f'its optimizer {optimizer.get("type")} would replace optim "{optim}". Remove "optimizer".'
+    if config.get("zero_force_ds_cpu_optimizer") and not adamw:
+        yield f'zero_force_ds_cpu_optimizer would replace optim "{optim}" with Adam. Set it to false.'
+    if config.get("zero_optimization", {}).get(_GATHER) is False:
+        yield f"{_GATHER} is false, so a saved model would hold no weights. Set it to true."
+
+    batch, accumulation = training["per_device_train_batch_size"], training["gradient_accumulation_steps"]
+    pairs = [
+        ("optimizer.params.lr", params.get("lr"), "learning_rate", training["learning_rate"]),
+        ("optimizer.params.eps", params.get("eps"), "adam_epsilon", training["adam_epsilon"]),
+        ("optimizer.params.weight_decay", params.get("weight_decay"), "weight_decay", training["weight_decay"]),
+        ("optimizer.params.betas", params.get("betas"), "betas", [training["adam_beta1"], training["adam_beta2"]]),
+        ("gradient_clipping", config.get("gradient_clipping"), "max_grad_norm", training["max_grad_norm"]),
+        ("gradient_accumulation_steps", config.get("gradient_accumulation_steps"), "accumulation", accumulation),
+        ("train_micro_batch_size_per_gpu", config.get("train_micro_batch_size_per_gpu"), "batch size", batch),
+        *((f"{key}.enabled", on, key, training.get(key, on)) for key, on in stated_precision(config).items()),
+    ]
+    if processes is not None:
+        pairs.append(
+            ("train_batch_size", config.get("train_batch_size"), "step size", batch * accumulation * processes)
+        )
+    for its_key, its_value, our_key, our_value in pairs:
+        if its_value not in (None, "auto", our_value):
+            yield (
+                f"{its_key} is {json.dumps(its_value)}, but the recipe's {our_key} is {json.dumps(our_value)}. "
+                'Set it to "auto".'
+            )

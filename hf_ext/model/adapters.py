@@ -1,0 +1,151 @@
+"""Attach a new or an existing LoRA adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.utils.integrations import gather_params_ctx
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
+from transformers.pytorch_utils import Conv1D
+
+from hf_ext.errors import UserError
+from hf_ext.model.pretrained import fetch
+from hf_ext.model.quantize import import_bitsandbytes_offline
+from hf_ext.model.vocabulary import token_tables
+from hf_ext.recipe.arguments import ModelArguments
+
+
+def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int], zero3: Any = None) -> Any:
+    """Freeze `base` under an adapter that also trains the rows of `token_ids`. `zero3` is DeepSpeed's config, if on."""
+    import_bitsandbytes_offline()
+    if model.adapter_name_or_path:
+        config = _saved_config(base, model, tokenizer, token_ids)
+    else:
+        config = _new_config(base, model, token_ids)
+    try:
+        with _whole_tables(base, config, zero3):
+            adapted = get_peft_model(base, config, revision=model.model_revision)
+    except ValueError as error:
+        key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
+        raise UserError(f"{key} does not suit {model.model_name_or_path}. {' '.join(str(error).split())}") from error
+    if model.adapter_name_or_path and not base.device.type == "meta":
+        _load_saved_weights(adapted, model, model.adapter_name_or_path)
+    if model.dtype != "bfloat16":
+        _hold_trained_in_fp32(adapted)
+    else:
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.bfloat16()
+    return adapted
+
+
+def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
+    targets, whole = model.lora_target_modules or "all-linear", list(model.lora_modules_to_save or [])
+    # PEFT is content if one name matches, so a typo beside it would silently leave layers untrained.
+    _check_names(base, "lora_target_modules", targets if isinstance(targets, list) else [])
+    _check_names(base, "lora_modules_to_save", whole)
+    tables = _table_names(base)
+    tied = len(token_tables(base)) == 1
+    rows = {name: token_ids for name in tables[: 1 if tied else 2] if token_ids and not _matches(name, whole)}
+    # Tied tables trained apart would be tied again on loading, and one would overwrite the other.
+    both = [*whole, *(targets if isinstance(targets, list) else [])]
+    keep_tied = tied and any(_matches(name, both) for name in tables)
+    if tied and any(_matches(name, whole) for name in tables):
+        rows = {}
+    if isinstance(targets, list) and (clash := [name for name in tables if rows and _matches(name, targets)]):
+        raise UserError(
+            f"lora_target_modules adapts {clash[0]}, whose rows for new or untrained tokens must be trained in full. "
+            "Move it to lora_modules_to_save, or leave it out."
+        )
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=model.lora_r,
+        lora_alpha=model.lora_alpha,
+        lora_dropout=model.lora_dropout,
+        target_modules=targets,
+        modules_to_save=whole or None,
+        bias=model.lora_bias,
+        use_rslora=model.use_rslora,
+        use_dora=model.use_dora,
+        trainable_token_indices=rows or None,
+        ensure_weight_tying=keep_tied,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
+    )
+
+
+def _saved_config(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int]) -> Any:
+    name = str(model.adapter_name_or_path)
+    config = fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(name, cache_dir=model.cache_dir))
+    config.inference_mode = False
+    config.base_model_name_or_path = model.model_name_or_path
+    rows = getattr(config, "trainable_token_indices", None) or []
+    trained = {i for ids in rows.values() for i in ids} if isinstance(rows, dict) else set(rows)
+    whole = any(_matches(table, getattr(config, "modules_to_save", None) or []) for table in _table_names(base))
+    if not whole and (frozen := sorted(set(token_ids) - trained)):
+        raise UserError(
+            f'adapter_name_or_path "{name}" does not train the embeddings of '
+            f"{', '.join(tokenizer.convert_ids_to_tokens(frozen[:5]))}, which are new or untrained in this model. "
+            "Keep to the adapter's own tokens and template, or merge it and start a new adapter on the result."
+        )
+    return config
+
+
+def _load_saved_weights(adapted: Any, model: ModelArguments, name: str) -> None:
+    saved = fetch("adapter_name_or_path", name, lambda: load_peft_weights(name, "cpu", cache_dir=model.cache_dir))
+    trained = {key: parameter for key, parameter in adapted.named_parameters() if parameter.requires_grad}
+    unsuited = f'adapter_name_or_path "{name}" was not made for {model.model_name_or_path}'
+    try:
+        with gather_params_ctx([*trained.values(), *(table.weight for table in token_tables(adapted))]):
+            result = set_peft_model_state_dict(adapted, saved)
+    except (RuntimeError, KeyError) as error:
+        raise UserError(f"{unsuited}. {' '.join(str(error).split())[:300]}") from error
+    # PEFT only warns, and an adapter that is partly random or partly dropped would train without complaint.
+    if odd := [key for key in result.missing_keys if key in trained and "lora_" in key] + result.unexpected_keys:
+        raise UserError(f"{unsuited}: only one of them has {odd[0]}. Name the adapter's own base model.")
+
+
+@contextmanager
+def _whole_tables(base: Any, config: Any, zero3: Any) -> Iterator[None]:
+    """Gather what PEFT will copy. Its own ZeRO-3 path for token rows needs CUDA and a model that ZeRO has sharded."""
+    if zero3 is None or not getattr(config, "trainable_token_indices", None):
+        yield
+        return
+    read = [table.weight for table in token_tables(base)]
+    with gather_params_ctx(list(base.parameters()) if config.use_dora or config.modules_to_save else read, None):
+        unset_hf_deepspeed_config()
+        try:
+            yield
+        finally:
+            set_hf_deepspeed_config(zero3)
+
+
+def _hold_trained_in_fp32(adapted: Any) -> None:
+    """PEFT does this for the LoRA matrices, but not for biases or `modules_to_save`."""
+    for module in adapted.modules():
+        own = [p for p in module.parameters(recurse=False) if type(p) is torch.nn.Parameter and not hasattr(p, "ds_id")]
+        if any(parameter.requires_grad for parameter in own):
+            for parameter in own:
+                # A norm's weight must have the type of its bias.
+                if parameter.requires_grad or parameter.ndim == 1:
+                    parameter.data = parameter.data.float()
+
+
+def _table_names(base: Any) -> list[str]:
+    names = {module: name for name, module in base.named_modules()}
+    return [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
+
+
+def _matches(module_name: str, wanted: list[str]) -> bool:
+    return any(module_name == name or module_name.endswith(f".{name}") for name in wanted)
+
+
+def _check_names(base: Any, key: str, wanted: list[str]) -> None:
+    modules = [name for name, _ in base.named_modules()]
+    for name in wanted:
+        if not any(_matches(module, [name]) for module in modules):
+            layers = sorted({n.split(".")[-2] for n, _ in base.named_parameters() if n.endswith(".weight")})
+            hint = "".join(f' Did you mean "{near}"?' for near in get_close_matches(name, layers, n=1))
+            raise UserError(f'{key}: the model has no module "{name}".{hint} Its layers: {", ".join(layers)}.')

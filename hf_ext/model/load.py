@@ -1,0 +1,145 @@
+"""Build the model that a recipe trains."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import broadcast_object_list
+from transformers import AutoModelForCausalLM, set_seed
+from transformers import utils as upstream
+
+from hf_ext.console import say
+from hf_ext.errors import RunError, UserError
+from hf_ext.model.adapters import attach_adapter
+from hf_ext.model.pretrained import load_config, load_weights
+from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
+from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
+from hf_ext.recipe.arguments import ModelArguments
+
+
+def load_model(
+    model: ModelArguments,
+    tokenizer: Any,
+    args: Any,
+    *,
+    stop_token_ids: Sequence[int] = (),
+    trained_special_ids: Sequence[int] = (),
+) -> Any:
+    """The plain or PEFT model, in training mode. Every rank calls this.
+
+    `args` are the TrainingArguments, which give the device, the precision, the seed and the engine. The ids are those
+    of the prepared data, whose template has already added its tokens to `tokenizer`.
+    """
+    set_seed(args.seed)
+    compute = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    zero3 = args.hf_deepspeed_config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
+    config = _config(model, tokenizer)
+    # DeepSpeed keeps the fp32 copy of trained weights itself, and wants the model in the compute type.
+    dtype = compute if args.deepspeed else _weight_dtype(model, compute)
+    options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
+    quantized = model.finetune_type == "qlora" or hasattr(config, "quantization_config")
+
+    if args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized:
+        # FSDP hands out rank 0's weights shard by shard.
+        with init_empty_weights(include_buffers=False):
+            base = _from_config(model, config, **options)
+        base.tie_weights()
+    elif model.from_scratch:
+        base = _from_config(model, config, **options)
+    else:
+        if quantized or not (zero3 or args.fsdp or args.device.type == "cpu"):
+            options["device_map"] = {"": args.device}
+        base = _pretrained(model, config, compute, options)
+
+    token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer)
+    stop_on(base, tokenizer, stop_token_ids)
+    if model.finetune_type == "full":
+        return base.train()
+    if model.adapter_name_or_path:
+        # The adapter brings the rows of the tokens that its own tokenizer added.
+        token_ids = [i for i in token_ids if i >= getattr(tokenizer, "first_new_id", 0)]
+    old_special_ids = [i for i in (*stop_token_ids, *trained_special_ids) if i < config.get_text_config().vocab_size]
+    [untrained] = broadcast_object_list([untrained_tokens(base, old_special_ids)])
+    if token_ids := sorted({*token_ids, *untrained}):
+        names = ", ".join(tokenizer.convert_ids_to_tokens(token_ids[:5])) + (", ..." if len(token_ids) > 5 else "")
+        say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
+    return attach_adapter(base, model, tokenizer, token_ids, zero3).train()
+
+
+def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = torch.float32) -> Any:
+    """The model's shapes and types on the meta device, without downloading weights. QLoRA's base is not quantized."""
+    with torch.device("meta"):
+        base = _from_config(model, _config(model, tokenizer), dtype=_weight_dtype(model, compute))
+        token_ids = extend_vocabulary(base, tokenizer)
+        if model.finetune_type == "full":
+            return base
+        return attach_adapter(base, model, tokenizer, [] if model.adapter_name_or_path else token_ids)
+
+
+def _config(model: ModelArguments, tokenizer: Any) -> Any:
+    config = load_config(model)
+    if model.from_scratch:
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, len(tokenizer))
+        vars(config).pop("quantization_config", None)
+    elif hasattr(config, "quantization_config") and model.finetune_type == "full":
+        raise UserError(
+            f'model_name_or_path "{model.model_name_or_path}" is quantized, so its weights cannot be trained. '
+            'Set finetune_type to "qlora", or name the unquantized model.'
+        )
+    return config
+
+
+def _weight_dtype(model: ModelArguments, compute: torch.dtype) -> torch.dtype:
+    if model.dtype is not None:
+        return getattr(torch, model.dtype)
+    return torch.float32 if model.finetune_type == "full" else compute
+
+
+def _from_config(model: ModelArguments, config: Any, **options: Any) -> Any:
+    return AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code, **options)
+
+
+def _pretrained(model: ModelArguments, config: Any, compute: torch.dtype, options: dict[str, Any]) -> Any:
+    if hasattr(config, "quantization_config"):
+        import_bitsandbytes_offline()
+        say(f"{model.model_name_or_path} is already quantized, so it keeps its own bits and quant_type.")
+    elif model.finetune_type == "qlora":
+        options = {**options, "quantization_config": quantization_config(model, compute)}
+    try:
+        base = load_weights(model, config=config, **options)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"The weights of {model.model_name_or_path} do not fit on the device. "
+            'Set finetune_type to "qlora", or shard them with deepspeed "zero3" or fsdp.'
+        ) from error
+    keep_4bit_trainable(base)
+    return base
+
+
+def _attention(model: ModelArguments, config: Any, device: torch.device, compute: torch.dtype) -> dict[str, Any]:
+    """The recipe's attention kernel if it can run here, else transformers' default for the model."""
+    wanted = model.attn_implementation
+    if wanted is None:
+        return {}
+    flash = wanted.startswith("flash_attention_")
+    installed = getattr(upstream, f"is_flash_attn_{wanted.removeprefix('flash_attention_')}_available", None)
+    if flash and installed and (device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8):
+        lack = "it needs an Ampere GPU or newer"
+    elif flash and installed and not installed():
+        lack = "its package is not installed"
+    elif flash and installed and compute == torch.float32:
+        lack = "it needs bf16 or fp16"
+    else:
+        try:
+            # A class of the config's own, so that the trial leaves no mark on `config`.
+            with torch.device("meta"):
+                _from_config(model, load_config(model), attn_implementation=wanted, dtype=compute)
+            return {"attn_implementation": wanted}
+        except (ValueError, ImportError) as error:
+            if "is not supported. The only possible arguments" in str(error):
+                raise UserError(f"attn_implementation: {error}") from error
+            lack = f"{config.model_type} models do not have it"
+    say(f"attn_implementation {wanted} cannot be used: {lack}. Using PyTorch's attention instead.")
+    return {}

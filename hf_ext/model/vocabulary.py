@@ -1,0 +1,69 @@
+"""Embedding rows for new tokens, rows that pretraining never reached, and the tokens that stop generation."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from peft.utils.integrations import gather_params_ctx
+
+ROWS_AT_ONCE = 4096
+# As shares of the typical distance between a row and the mean of all rows.
+ZERO_NORM = 0.01
+DUPLICATE_DISTANCE = 0.15
+
+
+def token_tables(model: Any) -> list[torch.nn.Module]:
+    """The input embedding and, unless it is tied to that, the head."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return [embedding] if head.weight is embedding.weight else [embedding, head]
+
+
+def extend_vocabulary(model: Any, tokenizer: Any) -> list[int]:
+    """Start each new token's rows at the mean of the old, and return the new ids. A padded table never shrinks."""
+    rows = model.get_input_embeddings().num_embeddings
+    known = min(rows, getattr(tokenizer, "first_new_id", rows))
+    if len(tokenizer) > rows:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if len(tokenizer) > known:
+        for parameter in (p for table in token_tables(model) for p in table.parameters()):
+            with gather_params_ctx(parameter), torch.no_grad():
+                parameter[known : len(tokenizer)] = _mean_row(parameter[:known])
+    return list(range(known, len(tokenizer)))
+
+
+def untrained_tokens(model: Any, token_ids: Iterable[int]) -> list[int]:
+    """Those whose embedding or head row is zero or all but equal to another: the model cannot read or write them.
+
+    Base models often reserve their chat tokens like this. An adapter that left them frozen would never stop.
+    """
+    ids = sorted(set(token_ids))
+    untrained: set[int] = set()
+    for table in token_tables(model) if ids else []:
+        with gather_params_ctx(table.weight, modifier_rank=None), torch.no_grad():
+            if not table.weight.is_meta:
+                untrained.update(i for i, blank in zip(ids, _blank_rows(table.weight, ids), strict=True) if blank)
+    return sorted(untrained)
+
+
+def stop_on(model: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> None:
+    """Make plain `generate` stop at the tokens that end a trained answer, as well as where it stopped before."""
+    generation = model.generation_config
+    before = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    ids = [i for i in dict.fromkeys([*stop_token_ids, tokenizer.eos_token_id, *before]) if i is not None]
+    generation.eos_token_id = ids or None
+    generation.pad_token_id = tokenizer.pad_token_id
+
+
+def _mean_row(table: torch.Tensor) -> torch.Tensor:
+    return sum(chunk.float().sum(0) for chunk in table.split(ROWS_AT_ONCE)) / len(table)
+
+
+def _blank_rows(table: torch.Tensor, ids: list[int]) -> list[bool]:
+    spread_sample = table[:: max(1, len(table) // ROWS_AT_ONCE)].float()
+    centre = spread_sample.mean(0)
+    spread = (spread_sample - centre).norm(dim=1).median()
+    rows = table[ids].float()
+    # [ids, vocabulary]
+    distances = torch.cat([torch.cdist(rows - centre, c.float() - centre) for c in table.split(ROWS_AT_ONCE)], dim=1)
+    distances[range(len(ids)), ids] = torch.inf
+    return ((rows.norm(dim=1) < ZERO_NORM * spread) | (distances.amin(1) < DUPLICATE_DISTANCE * spread)).tolist()
