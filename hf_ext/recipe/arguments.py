@@ -164,7 +164,7 @@ class RunArguments:
     hub_private_repo: bool = key(True, "Create private repos, and refuse to push to a public one.")
     hub_max_retries: int = key(5, "How often a failed upload is tried again.", ge=0)
     hub_strategy: Literal["end", "every_save"] = key("end", "Push at the end only, or at each checkpoint too.")
-    hub_token: str | None = key(None, "The Hub token. Default: HF_TOKEN or the saved login. Never written to a file.")
+    hub_token: str | None = key(None, "The token for pushing. Default: HF_TOKEN or the saved login. Never recorded.")
 
 
 @dataclass(frozen=True, kw_only=True)

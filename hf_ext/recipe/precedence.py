@@ -1,6 +1,5 @@
 """Lay the layers over one another, dropping the inherited keys that an override leaves without a meaning."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -95,12 +94,12 @@ class _Setting:
 def overlay(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
     """The value of each key that is set, and where it was set."""
     settings: dict[str, _Setting] = {}
-    dropped: dict[str, list[str]] = defaultdict(list)
+    dropped_by: dict[str, _Setting] = {}
 
     def drop(names: list[str], cause: _Setting | None) -> None:
         for name in names:
             if settings.pop(name).value_or_text() and cause:
-                dropped[cause.label].append(name)
+                dropped_by[name] = cause
 
     for level, layer in enumerate(layers):
         own = {name: _Setting(name, value, layer, level) for name, value in _in_todays_names(layer).items()}
@@ -110,9 +109,11 @@ def overlay(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
     if "from_scratch" in settings and settings["from_scratch"].value():
         settings.setdefault("finetune_type", replace(settings["from_scratch"], name="finetune_type", written="full"))
     for need in NEEDS:
-        drop(_idle(need, settings), settings.get(need.on))
-    for cause, names in dropped.items():
-        say(f"{cause} drops the inherited {', '.join(names)}.")
+        cause = settings.get(need.on) or dropped_by.get(need.on)
+        drop(_idle(need, settings, cause), cause)
+    for label in dict.fromkeys(cause.label for cause in dropped_by.values()):
+        names = [name for name, cause in dropped_by.items() if cause.label == label]
+        say(f"{label} drops the inherited {', '.join(names)}.")
     values = _resolved(settings)
     return values, {name: settings[name].layer.where for name in values}
 
@@ -158,15 +159,14 @@ def is_on(value: Any) -> bool:
     return value is not None and value is not False
 
 
-def _idle(need: Need, settings: dict[str, _Setting]) -> list[str]:
-    """The inherited keys that the need leaves idle. One that was set with or after its decider is a mistake."""
-    decider = settings.get(need.on)
-    value = decider.value() if decider else None
+def _idle(need: Need, settings: dict[str, _Setting], cause: _Setting | None) -> list[str]:
+    """The inherited keys that the need leaves idle. One that was set with or after the cause is a mistake."""
+    value = settings[need.on].value() if need.on in settings else None
     if need.holds(default_of(need.on) if value is None else value):
         return []
     idle = [settings[name] for name in need.keys if name in settings]
     for setting in idle:
-        if setting.value_or_text() and not (decider and decider.level > setting.level):
+        if setting.value_or_text() and not (cause and cause.level > setting.level):
             raise UserError(
                 f"{setting.layer.where}: {setting.name} does nothing unless {need.on} is {need.wanted}. "
                 f"Remove it, or change {need.on}."

@@ -121,7 +121,7 @@ def page_text() -> str:
         "These mean what they do in transformers, and `hf-ext run --help` describes each. "
         "[Recipes](recipes.md#defaults) lists the defaults that differ. `optim` also takes `adam_torch`, which is Adam "
         "with its weight decay added to the gradient. `max_memory_MB` is the memory budget of each device. "
-        "`deepspeed` also takes a bundled name.",
+        "`deepspeed` also takes a bundled name. `save_total_limit: 0` keeps every checkpoint.",
         table("Key,Value", ([f"`{key.name}`", key.expected] for key in _open_training_keys())),
         "## Fixed by the runner",
         "Any value but the one in brackets is refused. The drop-in trainers take all of these keys as usual.",

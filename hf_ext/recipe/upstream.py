@@ -29,7 +29,6 @@ FIXED: dict[str, dict[str, tuple]] = {
         "dataloader_multiprocessing_context": (),
         "dataloader_in_order": (True,),
     },
-    "every example is trained in every epoch": {"dataloader_drop_last": (False,)},
     "hf_ext picks the columns itself; `columns` names them": {
         "remove_unused_columns": (True, False),
         "label_names": (["labels"],),
@@ -44,10 +43,7 @@ FIXED: dict[str, dict[str, tuple]] = {
         "restore_callback_states_from_checkpoint": (True, False),
     },
     "a run always trains; `hf-ext eval` only evaluates": {"do_train": (True,), "do_predict": (False,)},
-    "held-out data is evaluated before and after training; eval_size 0 holds none out": {
-        "do_eval": (True,),
-        "eval_on_start": (True,),
-    },
+    "held-out data is evaluated before and after training; eval_size 0 holds none out": {"do_eval": (True,)},
     "evaluation computes the loss alone, in the precision of training": {
         "bf16_full_eval": (False,),
         "fp16_full_eval": (False,),
@@ -60,6 +56,7 @@ FIXED: dict[str, dict[str, tuple]] = {
     },
     "training keeps no attention cache": {"use_cache": (False,)},
     "pushes go to the main branch, one at a time": {"hub_revision": ("main",), "hub_always_push": (False,)},
+    "the nodes share one output folder": {"save_on_each_node": (False,)},
     "only rank 0 prints": {"log_on_each_node": (False,)},
     "the work is split by examples, under DDP, `fsdp` or `deepspeed`": {
         "accelerator_config": (),
@@ -84,7 +81,7 @@ _TYPES: dict[str, Any] = {
     "include_num_input_tokens_seen": Literal["no", "all", "non_padding"],
     "parallelism_config": dict,
     "report_to": list[str],
-    "train_sampling_strategy": Literal["random", "group_by_length"],
+    "train_sampling_strategy": Literal["random", "sequential", "group_by_length"],
 }
 # The first two update weights inside the backward pass, which runs once for each micro-batch. The rest are for TPUs
 # and NPUs.

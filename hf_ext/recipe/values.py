@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_ext.bundled import DS_CONFIGS
+from hf_ext.bundled import DS_CONFIGS, RECIPES
 from hf_ext.errors import UserError
 from hf_ext.recipe.arguments import Source
 from hf_ext.recipe.keys import Key, did_you_mean, from_text, keys_of, shown
@@ -137,6 +137,9 @@ def _input(name: str, text: str, where: str, folder: Path | None, advice_if_loca
     text = text.strip()
     if found := locate(text, folder, f"{where}: {name}"):
         return found
+    # A copy of a bundled recipe still finds its data.
+    if text.startswith("samples/") and (RECIPES / text).is_file():
+        return str(RECIPES / text)
     if not advice_if_local and _HUB_ID.fullmatch(text) and ("://" in text or not _FILE_SUFFIX.search(text)):
         return text
     places = " or ".join(dict.fromkeys(str(place) for place in (Path.cwd(), folder) if place))
