@@ -35,7 +35,8 @@ class Key:
     @cached_property
     def adapter(self) -> TypeAdapter:
         bounds: dict[str, Any] = self.limits
-        return TypeAdapter(Annotated[self.annotation, Field(**bounds)], config=_CONFIG)
+        bounded: Any = Annotated[self.annotation, Field(**bounds)]
+        return TypeAdapter(bounded, config=_CONFIG)
 
     @cached_property
     def _forms(self) -> list[dict[str, Any]]:

@@ -91,6 +91,8 @@ def _read(path: Path, where: str) -> dict[str, Any]:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise UserError(f"{where} is over 1 MB, too large for a recipe. If it is data, pass it as --dataset.")
+        if not text.strip():
+            raise UserError(f"{where} is empty. `hf-ext recipes sft_qlora` prints a recipe to start from.")
         if path.suffix.lower() == ".json":
             values = json.loads(text, object_pairs_hook=_without_duplicates)
         else:
@@ -103,7 +105,7 @@ def _read(path: Path, where: str) -> dict[str, Any]:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line}: {error.problem}. Write one `key: value` a line, without tabs.") from None
+        raise UserError(f"{where}{line}: {error.problem}. Write one `key: value` a line, with plain spaces.") from None
     except (UnicodeDecodeError, yaml.YAMLError):
         raise UserError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:

@@ -91,7 +91,7 @@ def test_a_file_may_extend_the_bundled_recipe_of_its_own_name(write):
         ("a.json", '{\n"seed": 1\n"bits": 4}', "a.json line 3"),
         ("a.yaml", "seed: 1\n\tbits: 4", "a.yaml line 2"),
         ("a.json", "[]", "must hold one object"),
-        ("a.yaml", "", "must hold one object"),
+        ("a.json", "\n", "a.json is empty"),
         ("a.json", '{"extends": "a.json"}', "leads back to itself"),
         ("a.json", '{"extends": ["x", "y"]}', "one recipe"),
         ("a.json", '{"extends": "sft_qlor"}', 'Did you mean "sft_qlora"?'),
