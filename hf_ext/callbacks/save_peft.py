@@ -1,6 +1,50 @@
+"""A whole, checked adapter at each checkpoint and at the end."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from peft import PeftModel
 from transformers import TrainerCallback
+
+from hf_ext.console import say
+from hf_ext.outputs.adapter import Adapter
+from hf_ext.outputs.checkpoints import Checkpoint
+from hf_ext.outputs.export import export_model
+from hf_ext.outputs.ranks import failing_together, unwrap
 
 
 class SavePeftModelCallback(TrainerCallback):
-    def __init__(self) -> None:
-        pass
+    """Check the adapter in each `checkpoint-N`, write it where Trainer has not, and end with `adapter_model/`."""
+
+    def __init__(self, save_at_end: bool = True) -> None:
+        self.save_at_end = save_at_end
+        self._adapter: Adapter | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        model = unwrap(model)
+        self._adapter = Adapter(model) if isinstance(model, PeftModel) else None
+        if self._adapter is None:
+            say("SavePeftModelCallback has nothing to save: the model has no PEFT adapter.")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._adapter is None:
+            return
+        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        tensors = self._adapter.gather()
+        with failing_together(checkpoint):
+            if args.should_save and self._adapter.fault_in(checkpoint, tensors):
+                with TemporaryDirectory(dir=checkpoint, prefix=".adapter") as draft:
+                    self._adapter.write(Path(draft), tensors)
+                    for file in Path(draft).rglob("adapter_*.*"):
+                        target = checkpoint / file.relative_to(draft)
+                        target.parent.mkdir(exist_ok=True)
+                        file.replace(target)
+                if manifest := Checkpoint(checkpoint).manifest:  # hf_ext's trainers have listed the files' sizes.
+                    Checkpoint(checkpoint).seal(manifest["run_id"])
+
+    def on_train_end(
+        self, args: Any, state: Any, control: Any, *, model: Any, processing_class: Any = None, **_: Any
+    ) -> None:
+        if self._adapter is not None and self.save_at_end:
+            export_model(model, processing_class, Path(args.output_dir, "adapter_model"), writes=args.should_save)

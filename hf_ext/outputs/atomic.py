@@ -20,12 +20,12 @@ def atomic(path: str | Path) -> Iterator[Path]:
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:
-            _flush(written)
+            flush(written)
         if path.is_dir():  # A rename cannot replace a folder that has files in it.
             _remove(old)
             path.rename(old)
         draft.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
         _remove(old)
     finally:
         _remove(draft)
@@ -36,7 +36,7 @@ def write_text(path: str | Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

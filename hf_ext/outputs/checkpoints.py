@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_ext.outputs.atomic import _flush as flush
-from hf_ext.outputs.atomic import write_text
+from hf_ext.outputs.atomic import flush, write_text
 
 STAGING = ".saving"
 MANIFEST = "manifest.json"

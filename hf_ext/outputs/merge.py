@@ -1,8 +1,146 @@
-"""Merge a run's adapter into its base."""
+"""Merge a run's adapter into its base, one layer at a time, and check the result against the adapter."""
 
+import gc
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
+from safetensors import SafetensorError
+from transformers import AutoTokenizer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from hf_ext.console import say
+from hf_ext.errors import RunError, UserError
+from hf_ext.model.pretrained import load_config
+from hf_ext.outputs.atomic import atomic
+from hf_ext.outputs.card import write_card
+from hf_ext.outputs.export import write_text_settings
+from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.held_out import held_out_rows, mean_loss, predictions
+from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments
+from hf_ext.outputs.weights import stored_tensors, write_model
+
+PROBE_TEXT = "The river runs past the old mill, and in spring the water is high. What did the miller keep in his loft?"
+PROBE_TOKENS = 64
+# KL divergence from the adapter's predictions, in nats a token. 16-bit rounding stays well below it.
+LARGEST_DIVERGENCE = 0.1
+
+
+class _Diverged(RunError):
+    pass
 
 
 def merge(output_dir: str | Path, base: str | None = None) -> Path:
-    """Write `merged/` and add `merged_eval_loss` to metrics.json. `base` overrides the recipe's `merge_base`."""
-    raise NotImplementedError
+    """Write `merged/` and add `merged_eval_loss` to metrics.json. `base` overrides the recipe's `merge_base`.
+
+    One process calls this, once training is over.
+    """
+    run = OutputFolder(output_dir)
+    arguments = model_arguments(run)
+    base = base or run.read_recipe().get("merge_base", "dequantized")
+    if arguments.finetune_type == "full":
+        raise UserError(f"{run.path} has no adapter to merge: {run.final} is already a whole model.")
+    if base not in ("dequantized", "original"):
+        raise UserError(f'merge_base is "{base}". It must be "dequantized" or "original".')
+    if arguments.finetune_type != "qlora":
+        base = "original"
+    unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
+
+    tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=arguments.trust_remote_code)
+    rows = held_out_rows(run)
+    probe = (rows[0]["input_ids"] if rows else tokenizer.encode(PROBE_TEXT))[:PROBE_TOKENS]
+    # Some models need fp16's precision (Pythia) and some bf16's range, so the other is tried if the first fails.
+    published_in_fp16 = load_config(arguments).dtype == torch.float16
+    dtypes = [torch.float16, torch.bfloat16] if published_in_fp16 else [torch.bfloat16, torch.float16]
+    faults = []
+    for dtype in dtypes:
+        try:
+            with atomic(run.merged) as draft:
+                # In the checkpoint's own type and on the CPU, the base stays mapped from its files.
+                options = as_trained(run) if base == "dequantized" else {"dtype": "auto"}
+                expected = _write(load_adapted(run, tokenizer, **options), tokenizer, draft, dtype, probe)
+                _free_memory()
+                loss = _check(load_whole(draft, arguments), probe, expected, rows)
+                _free_memory()
+            break
+        except _Diverged as fault:
+            faults.append(str(fault))
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"{run.merged} could not be written: {error}. Make room, and run hf-ext merge.") from error
+    else:
+        raise RunError(f"{run.merged} was not written: {' and '.join(faults)}. Use the adapter in {run.final}.")
+
+    run.update_metrics({"merged_eval_loss": loss, "merge_base": base})
+    if loss is not None and (own := run.read_metrics().get("eval_loss")) is not None:
+        say(f"Held-out loss: {own:.4f} with the adapter, {loss:.4f} merged into the {base} base.")
+    write_card(run.path)
+    return run.merged
+
+
+@torch.no_grad()
+def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, probe: list[int]) -> torch.Tensor:
+    """Write the merged model, and return what the adapter predicted for `probe`."""
+    expected = predictions(adapted, probe)
+    model = adapted.get_base_model()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer):
+        # Each gets its own update, which a shared matrix would pass to the other.
+        head = head.get_base_layer() if isinstance(head, LoraLayer) else head
+        head.weight = torch.nn.Parameter(head.weight.clone())
+    # PEFT would merge all layers at once, round twice, and quantize QLoRA's result again. So the linear ones, which
+    # are nearly all of the model, are taken out and merged as they are written. PEFT does the rest.
+    updates = {}
+    for name, layer in list(model.named_modules()):
+        if _is_plain_linear(layer):
+            updates[layer.get_base_layer()] = layer
+            model.set_submodule(name, layer.get_base_layer())
+    model = adapted.merge_and_unload()
+    write_model(model, _merged_tensors(model, updates, dtype), folder, dtype)
+    write_text_settings(model, tokenizer, folder)
+    return expected
+
+
+def _is_plain_linear(layer: torch.nn.Module) -> bool:
+    if not isinstance(layer, LoraLayer) or hasattr(layer, "parameter_name") or "default" not in layer.lora_A:
+        return False
+    known_variant = layer.use_dora["default"] or "default" not in layer.lora_variant
+    return isinstance(layer.lora_A["default"], torch.nn.Linear) and known_variant and not layer.lora_bias["default"]
+
+
+def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in stored_tensors(model).items():
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if attribute == "weight":
+            tensor = dequantize_module_weight(module)
+            if module in updates:
+                tensor = _with_update(tensor.float(), updates[module])
+        if tensor.is_floating_point() and not any(part in name for part in model._keep_in_fp32_modules_strict or ()):
+            tensor = tensor.to(dtype)
+        yield name, tensor.detach().cpu()
+
+
+def _with_update(weight: torch.Tensor, layer: Any) -> torch.Tensor:
+    merged = weight + layer.get_delta_weight("default")
+    if layer.use_dora["default"]:
+        inputs = 0 if layer.fan_in_fan_out else 1
+        magnitude = layer.lora_magnitude_vector["default"].weight
+        merged *= (magnitude / merged.norm(dim=inputs)).unsqueeze(inputs)
+    return merged
+
+
+def _check(merged: Any, probe: list[int], expected: torch.Tensor, rows: list[Any]) -> float | None:
+    """The held-out loss of the model as read back, once it predicts what the adapter did."""
+    divergence = (expected.exp() * (expected - predictions(merged, probe))).sum(-1).mean().item()
+    if not divergence <= LARGEST_DIVERGENCE:
+        name = str(merged.dtype).removeprefix("torch.")
+        raise _Diverged(f"in {name} its predictions are {divergence:.2f} nats a token from the adapter's")
+    return mean_loss(merged, rows) if rows else None
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

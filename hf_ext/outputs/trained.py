@@ -1,9 +1,73 @@
 """Load the model of a finished run."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from hf_ext.errors import RunError, UserError
+from hf_ext.model.precision import NAMES
+from hf_ext.model.pretrained import load_config, load_weights
+from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
+from hf_ext.model.vocabulary import extend_vocabulary
+from hf_ext.outputs.folder import OutputFolder
+from hf_ext.recipe.arguments import ModelArguments
+
 
 def load_trained(output_dir: str | Path) -> tuple[Any, Any]:
-    """The model in `final/`, in evaluation mode on the best device and on the base it was trained on, and its tokenizer."""
-    raise NotImplementedError
+    """The model in `final/` and its tokenizer, ready to evaluate. An adapter gets the base that it was trained on."""
+    run = OutputFolder(output_dir)
+    model = model_arguments(run)
+    tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=model.trust_remote_code)
+    if model.finetune_type == "full":
+        return load_whole(run.final, model), tokenizer
+    return load_adapted(run, tokenizer, **as_trained(run)), tokenizer
+
+
+def model_arguments(run: OutputFolder) -> ModelArguments:
+    """Those of a finished run. Unlike a whole recipe, they hold on a machine that lacks the data."""
+    settings = run.read_recipe()
+    if not run.final.is_dir():
+        raise UserError(f"{run.path} has no final/: its training has not finished. Run its recipe again.")
+    return ModelArguments(**{key.name: settings[key.name] for key in fields(ModelArguments) if key.name in settings})
+
+
+def as_trained(run: OutputFolder) -> dict[str, Any]:
+    """Options for `load_adapted`. The type matters for QLoRA, since weights are rounded to it and then quantized."""
+    model, precision = model_arguments(run), run.read_run().hardware.get("precision")
+    compute = next((dtype for dtype, name in NAMES.items() if name == precision), torch.float32)
+    options = {"dtype": model.dtype or compute, "device_map": _device_map()}
+    if model.finetune_type == "qlora" and not hasattr(load_config(model), "quantization_config"):
+        options["quantization_config"] = quantization_config(model, compute)
+    return options
+
+
+def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
+    """The run's adapter on its base, which is loaded with `from_pretrained`'s `options`."""
+    import_bitsandbytes_offline()
+    base = load_weights(model_arguments(run), **options)
+    keep_4bit_trainable(base)
+    extend_vocabulary(base, tokenizer)
+    base.generation_config = GenerationConfig.from_pretrained(run.final)
+    try:
+        return PeftModel.from_pretrained(base, run.final, strict_adapter_check="error").eval()
+    except (RuntimeError, ValueError, SafetensorError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise RunError(f"{run.final} does not load on {base.name_or_path}. Has either changed? {reason}") from error
+
+
+def load_whole(folder: Path, model: ModelArguments) -> Any:
+    loaded, found = AutoModelForCausalLM.from_pretrained(
+        folder, device_map=_device_map(), trust_remote_code=model.trust_remote_code, output_loading_info=True
+    )
+    if found["missing_keys"]:  # transformers would draw them at random.
+        raise RunError(f"{folder} lacks {min(found['missing_keys'])}, so it does not hold the trained model.")
+    return loaded
+
+
+def _device_map() -> str:
+    return "auto" if torch.cuda.is_available() else "cpu"

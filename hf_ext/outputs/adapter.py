@@ -1,0 +1,82 @@
+"""Gather, write and check a PEFT model's adapter."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model_state_dict
+
+from hf_ext.errors import RunError, UserError
+from hf_ext.outputs import weights
+from hf_ext.outputs.ranks import from_rank_zero, gather, saved_tensors, whole_shape
+
+
+class Adapter:
+    """The tensors of a PEFT model that its files must hold. Every rank constructs it and calls `gather`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        tensors = saved_tensors(model)
+        # PEFT picks from weightless stand-ins, so that the frozen base is never gathered.
+        empty = {id(tensor): torch.empty(whole_shape(tensor), device="meta") for tensor in tensors.values()}
+        stand_ins = {name: empty[id(tensor)] for name, tensor in tensors.items()}
+
+        def names(with_embeddings: bool | str) -> list[str]:
+            picked = {id(t) for file in self._files(stand_ins, with_embeddings).values() for t in file.values()}
+            adapters = model.peft_config.keys()
+            return [name for name in tensors if id(stand_ins[name]) in picked or adapters & name.split(".")]
+
+        self.names = from_rank_zero(names(_needs_embeddings(model)))
+        self.with_embeddings = self.names != names(False)
+        if lost := [name for name in tensors.keys() - self.names if tensors[name].requires_grad]:
+            raise UserError(
+                f"{min(lost)} is trained but is no part of the adapter, so it would not be saved. "
+                "Name its module in modules_to_save, or freeze it."
+            )
+
+    def gather(self) -> dict[str, torch.Tensor]:
+        tensors = saved_tensors(self.model)
+        whole = {name: gather(tensors[name]) for name in self.names}
+        for name, tensor in whole.items():
+            weights.require_sound(name, tensor)
+        return whole
+
+    def write(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+        self.model.save_pretrained(str(folder), state_dict=tensors, save_embedding_layers=self.with_embeddings)
+        if fault := self.fault_in(folder, tensors):
+            raise RunError(f"The adapter was not saved: read back, {fault}. Check the disk.")
+
+    def fault_in(self, folder: Path, tensors: dict[str, torch.Tensor]) -> str | None:
+        """Why `folder` does not hold this adapter, or None if it does."""
+        for adapter, expected in self._files(tensors, self.with_embeddings).items():
+            home = folder if adapter == "default" else folder / adapter
+            if not (home / "adapter_config.json").exists():
+                return "adapter_config.json is missing"
+            if fault := weights.fault_in(home / "adapter_model.safetensors", expected):
+                return fault
+        return None
+
+    def _files(
+        self, tensors: dict[str, torch.Tensor], with_embeddings: bool | str
+    ) -> dict[str, dict[str, torch.Tensor]]:
+        return {
+            adapter: get_peft_model_state_dict(self.model, tensors, adapter, save_embedding_layers=with_embeddings)
+            for adapter in self.model.peft_config
+        }
+
+
+def _needs_embeddings(model: Any) -> bool | str:
+    """Whether the vocabulary has rows that neither the base nor the adapter's own token rows bring.
+
+    PEFT's "auto" is the last resort: it asks the Hub for the base's size, and takes no answer to mean no change.
+    """
+    adapter, config = model.active_peft_config, model.get_base_model().config
+    size = getattr(config.get_text_config(), "vocab_size", 0)
+    rows = getattr(adapter, "trainable_token_indices", None) or []
+    trained = set.intersection(*map(set, rows.values() if isinstance(rows, dict) else [rows]))
+    try:
+        base = type(config).from_pretrained(config.name_or_path, revision=adapter.revision, local_files_only=True)
+    except (OSError, ValueError):
+        return False if size - 1 in trained else "auto"
+    before = getattr(base.get_text_config(), "vocab_size", 0)
+    return size < before or not trained.issuperset(range(before, size))
