@@ -2,14 +2,10 @@
 
 from hf_ext.trainer.arguments import TrainingArguments
 from hf_ext.trainer.checkpoints import SafeCheckpoints
+from hf_ext.trainer.evaluation import FastEvaluation
 
 __all__ = ["Trainer", "TrainingArguments"]
 
 
-class Trainer(SafeCheckpoints):
-    """transformers' Trainer on the fast step, with safe checkpoints."""
-
-    plan = None
-    saved_plan = None
-    stock_reason = None
-    tokens_trained = 0
+class Trainer(FastEvaluation, SafeCheckpoints):
+    """transformers' Trainer on the fast step, with the memory planner and safe checkpoints."""

@@ -1,0 +1,29 @@
+"""How much memory a device has for this process, and how much the process holds."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+MB = 2**20
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def held_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def budget_bytes(device: torch.device, max_memory_MB: int | None = None) -> int:
+    """What is free plus what the process holds, rounded down coarsely so that two launches agree."""
+    if device.type == "cuda":
+        room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    else:
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        limits = [text for path in map(Path, _CONTAINER_LIMITS) if path.exists() for text in path.read_text().split()]
+        room = psutil.virtual_memory().available // neighbours + held_bytes(device)
+        room = min([room, *(int(text) // neighbours for text in limits if text.isdigit())])
+    unit = 2 ** max(0, room.bit_length() - 5)
+    room = room // unit * unit
+    return room if max_memory_MB is None else min(room, max_memory_MB * MB)

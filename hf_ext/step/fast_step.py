@@ -1,0 +1,91 @@
+"""A whole optimizer step, or an evaluation, as a loop over planned micro-batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator, DistributedType
+from torch import Tensor, nn
+
+from hf_ext.step.examples import Example
+from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.loss import CORRECT, LOSS
+from hf_ext.step.microbatch import MicroBatch, flatten
+from hf_ext.step.plan import plan_step
+
+
+class ExampleLoss(NamedTuple):
+    loss_sum: float
+    labelled: int
+    correct: int
+
+
+def train_step(flat: FlatModel, wrapped: nn.Module, accelerator: Accelerator, examples: Sequence[Example]) -> Tensor:
+    """Accumulate the gradient of the mean loss of `examples`, which all ranks pass alike.
+
+    Returns this rank's sums of the loss's statistics.
+    """
+    # Engines average the ranks' gradients.
+    weight = accelerator.num_processes / max(1, sum(example.labelled for example in examples))
+    # DeepSpeed would divide by its own count of micro-batches.
+    options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
+    totals = torch.zeros(3, device=flat.device)
+    with flat.flat():
+        for _, batch, last in _micro_batches(flat, accelerator, examples):
+            # DeepSpeed steps its optimizer inside the backward pass that is marked as the last.
+            accelerator.sync_gradients = last
+            deferred = not last and isinstance(wrapped, nn.parallel.DistributedDataParallel)
+            with wrapped.no_sync() if deferred else nullcontext(), flat.run(batch, wrapped) as (loss, statistics, _):
+                accelerator.backward(loss * weight, **options)
+            totals += statistics.sum(1)
+    return totals
+
+
+@torch.no_grad()
+def score(flat: FlatModel, accelerator: Accelerator, examples: Sequence[Example]) -> dict[int, np.ndarray]:
+    """For this rank's share of `examples`, by index, the sums of the loss's statistics."""
+    indices, results = [], []
+    with flat.flat():
+        for chosen, batch, _ in _micro_batches(flat, accelerator, examples):
+            with flat.run(batch) as (_, statistics, _):
+                indices += chosen
+                results.append(statistics)
+    ends = np.cumsum([examples[index].labelled for index in indices], dtype=np.int64)
+    parts = np.split(torch.cat(results, 1).double().cpu().numpy(), ends, axis=1)
+    return {index: part.sum(1) for index, part in zip(indices, parts, strict=False)}
+
+
+@torch.no_grad()
+def score_unflattened(model: nn.Module, accelerator: Accelerator, examples: Sequence[Example]) -> dict[int, np.ndarray]:
+    """`score` through the model's own forward pass, one example at a time and without the entropy."""
+    results = {}
+    for first in range(0, len(examples), accelerator.num_processes):
+        # A rank with nothing left repeats the last example, because sharded engines run in lockstep.
+        index = min(first + accelerator.process_index, len(examples) - 1)
+        ids, labels = (
+            torch.tensor(a, device=accelerator.device) for a in (examples[index].ids, examples[index].labels)
+        )
+        with accelerator.autocast():
+            logits = model(input_ids=ids[None], use_cache=False).logits[0, -len(ids) : -1]
+        results[index] = np.zeros(3)
+        for rows, wanted in zip(logits.split(256), labels[1:].split(256), strict=True):
+            results[index][LOSS] += float(nn.functional.cross_entropy(rows.float(), wanted, reduction="sum"))
+            results[index][CORRECT] += int((rows.argmax(1) == wanted).sum())
+    return results
+
+
+def _micro_batches(
+    flat: FlatModel, accelerator: Accelerator, examples: Sequence[Example]
+) -> Iterator[tuple[list[int], MicroBatch, bool]]:
+    """This rank's micro-batches, each with its examples' indices and whether it is the last."""
+    # Noise differs from example to example, and its scale depends on each one's whole length.
+    noisy = flat.adds_noise()
+    share = flat.plan.share_prefixes and not noisy
+    indices = [index for index, example in enumerate(examples) if example.labelled]
+    used = [examples[index] if noisy else examples[index].trimmed() for index in indices]
+    ranks = plan_step([example.ids for example in used], flat.plan.token_budget, accelerator.num_processes, share)
+    mine = ranks[accelerator.process_index]
+    for number, part in enumerate(mine, 1):
+        yield [indices[i] for i in part], flatten([used[i] for i in part], flat.device, share), number == len(mine)

@@ -1,0 +1,135 @@
+"""Run the user's own model on flat micro-batches.
+
+For the length of a step, a few module instances get another `forward`. Their hooks still fire, so wrappers and
+sharding engines work as ever, and between steps callbacks see the model untouched.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hf_ext.step import attention
+from hf_ext.step.compiling import compiled, vary
+from hf_ext.step.lora import FusedLora
+from hf_ext.step.loss import Head, head_loss
+from hf_ext.step.microbatch import MicroBatch
+from hf_ext.step.parts import find_parts
+from hf_ext.step.plan import Plan
+
+
+class FlatModel:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+        """`dtype` is the one to autocast to, if any."""
+        self.model, self.device, self.autocast_dtype = model, device, dtype
+        self.parts = find_parts(model)
+        self.dtype = dtype or self.parts.causal.get_input_embeddings().weight.dtype
+        self.lora = FusedLora(model)
+        self.plan = Plan()
+        self._compiling = False
+        self._checkpointed = 0
+        self._batch: MicroBatch
+
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self.lora.hold_weights(self.dtype, plan.fused_lora and plan.keep_dequantized)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+
+    def adds_noise(self) -> bool:
+        """Whether a hook such as NEFTune's may be changing the embeddings, differently for each example."""
+        hooks = (h for m in self.parts.causal.get_input_embeddings().modules() for h in m._forward_hooks.values())
+        return self.model.training and any("require_grad" not in getattr(hook, "__name__", "") for hook in hooks)
+
+    @contextmanager
+    def flat(self) -> Iterator[None]:
+        """Hold this around the forward and backward passes of a step."""
+        # Compiling again for evaluation would take longer than it saves.
+        self._compiling = self.plan.compile and torch.is_grad_enabled()
+        forwards: dict[nn.Module, Callable[..., Any]] = {self.model: self._forward, self.parts.head: self._head}
+        if self.plan.fused_lora:
+            forwards |= self.lora.forwards
+        with ExitStack() as stack:
+            for index, layer in enumerate(self.parts.layers):
+                own = layer._gradient_checkpointing_func if layer.gradient_checkpointing else None
+                forwards[layer] = partial(self._layer, layer, index, own)
+                stack.enter_context(_replaced([vars(layer)], "gradient_checkpointing", [False]))
+            stack.enter_context(_replaced(list(map(vars, forwards)), "forward", list(forwards.values())))
+            stack.enter_context(_replaced([vars(self.parts.config)], "_attn_implementation_internal", [attention.NAME]))
+            yield
+
+    @contextmanager
+    def run(
+        self, batch: MicroBatch, wrapped: nn.Module | None = None
+    ) -> Iterator[tuple[Tensor, Tensor, attention.Row]]:
+        """Yield the summed loss and each label's statistics. Run the backward pass before leaving."""
+        tokens = batch.input_ids.shape[1]
+        self._batch, self._checkpointed = batch, self.plan.layers_to_checkpoint(len(self.parts.layers), tokens)
+        if self.plan.fused_lora and (keys := self.lora.draw(tokens)) is not None and self._compiling:
+            vary(keys, 0, self.plan.token_budget)
+        with attention.attending(batch.layout, self.device) as row:
+            outer = self.model if wrapped is None else wrapped
+            loss, statistics = outer(input_ids=batch.input_ids, position_ids=batch.position_ids)
+            yield loss, statistics, row
+
+    def _forward(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        with self.autocast():
+            hidden = self.parts.causal.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
+            return self.parts.causal.get_output_embeddings()(hidden[0].index_select(0, self._batch.sources))
+
+    def _head(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        head = Head(self.parts.logit_scale, self.parts.logit_softcap, self.plan.head_rows, self.plan.compile)
+        return head_loss(hidden, *self.parts.head_weights(), self._batch.targets, head)
+
+    def _layer(self, layer: nn.Module, index: int, own: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`own` is the checkpointing function that the user chose for this layer, if any."""
+        forward = partial(self._compiled_layer if self._compiling else _call, layer, **kwargs)
+        if not torch.is_grad_enabled():
+            return forward(hidden, *args)
+        if not hidden.requires_grad and (own or self._compiling):
+            # Reentrant checkpointing needs this, and with it the first layer compiles to the same graph as the rest.
+            hidden = hidden.detach().requires_grad_()
+        if own:
+            return own(forward, hidden, *args)
+        if index < self._checkpointed:
+            return checkpoint(forward, hidden, *args, use_reentrant=False)
+        return forward(hidden, *args)
+
+    def _compiled_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        tokens = args[0].shape[1]
+        for value in (*args, *kwargs.values()):
+            for tensor in value if isinstance(value, tuple) else (value,):
+                if torch.is_tensor(tensor) and tensor.ndim > 1 and tensor.shape[1] == tokens:
+                    vary(tensor, 1, self.plan.token_budget)
+        return _compiled_call()(layer, *args, **kwargs)
+
+
+def _call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+@cache
+def _compiled_call() -> Callable[..., Any]:
+    """The layer is an argument, so that all layers of a kind share one graph."""
+    return compiled(_call)
+
+
+@contextmanager
+def _replaced(owners: list[dict[str, Any]], name: str, values: list[Any]) -> Iterator[None]:
+    missing = object()
+    before = [owner.get(name, missing) for owner in owners]
+    for owner, value in zip(owners, values, strict=True):
+        owner[name] = value
+    try:
+        yield
+    finally:
+        for owner, value in zip(owners, before, strict=True):
+            if value is missing:
+                del owner[name]
+            else:
+                owner[name] = value

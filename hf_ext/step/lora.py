@@ -1,0 +1,154 @@
+"""A LoRA layer's forward and backward pass in one piece, over a plain or 4-bit frozen weight."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+
+class FusedLora:
+    """Stand-ins for the `forward` of a model's plain LoRA layers, and the keys of their dropout masks.
+
+    Element [t, d] is dropped when rows[t] * columns[d], modulo 2**32, falls in the lowest share p of its range. Both
+    keys are drawn afresh for each micro-batch, and columns are odd, so each element is dropped with probability p,
+    and multiplicative hashing leaves pairs uncorrelated. That costs one multiplication where a generator costs
+    dozens of operations, and the backward pass makes the mask again from its keys.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.forwards = {module: _Forward(module, self) for module in model.modules() if _is_plain_lora(module)}
+        forwards = list(self.forwards.values())
+        self.dropouts = [f.dropout for f in forwards if f.rate]
+        if not forwards:
+            return
+        device = forwards[0].down.weight.device
+        widths = [f.down.in_features if f.rate else 0 for f in forwards]
+        self.rows = torch.empty(0, dtype=torch.int32, device=device)
+        self.columns = torch.empty(sum(widths), dtype=torch.int32, device=device)
+        # The scales are data and not constants, so one compiled graph serves with dropout on and off.
+        self.choices = torch.tensor([[f.scale, f.scale / (1 - f.rate)] for f in forwards], device=device)
+        self.scales = self.choices[:, 0].clone()
+        for forward, columns, scale in zip(forwards, self.columns.split(widths), self.scales, strict=True):
+            forward.columns, forward.gain = columns.detach(), scale.detach()
+
+    def draw(self, tokens: int) -> Tensor | None:
+        """New masks for a micro-batch. Returns the row keys, if there is dropout."""
+        if not self.dropouts:
+            return None
+        self.rows = self.rows.new_ones(tokens)
+        dropping = self.dropouts[0].training
+        self.scales.copy_(self.choices[:, int(dropping)])
+        if dropping:
+            self.rows.random_(-(2**31), 2**31)
+            self.columns.random_(-(2**31), 2**31).bitwise_or_(1)
+        else:
+            self.columns.fill_(2**31 - 1)
+        return self.rows
+
+    def hold_weights(self, dtype: torch.dtype, dequantize: bool) -> None:
+        for forward in self.forwards.values():
+            forward.dense = _dequantize(forward.base.weight, dtype) if forward.quantized and dequantize else None
+
+
+def _is_plain_lora(module: nn.Module) -> bool:
+    """One active adapter with no variant such as DoRA, over a frozen linear layer that nobody has hooked."""
+    if type(module).__module__ not in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb"):
+        return False
+    if type(module).__name__ not in ("Linear", "Linear4bit") or len(module.active_adapters) != 1:
+        return False
+    name, base = module.active_adapters[0], module.base_layer
+    if name not in module.lora_A or module.lora_variant or module.merged or module.disable_adapters:
+        return False
+    known = type(base).__name__ in ("Linear", "FalconLinear", "Conv1D", "Linear4bit")
+    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules() if part is not module)
+    dropped = getattr(module.lora_dropout[name], "p", 0.0) == 1
+    return known and not (hooked or dropped or base.weight.requires_grad or module.lora_B[name].bias is not None)
+
+
+class _Forward:
+    columns: Tensor
+    gain: Tensor
+
+    def __init__(self, module: nn.Module, keys: FusedLora) -> None:
+        name = module.active_adapters[0]
+        self.base, self.down, self.up = module.base_layer, module.lora_A[name], module.lora_B[name]
+        self.dropout, self.scale, self.keys = module.lora_dropout[name], module.scaling[name], keys
+        self.rate: float = getattr(self.dropout, "p", 0.0)
+        self.dense: Tensor | None = None
+        self.packed: Tensor | None = None
+        if type(self.base).__name__ == "Linear4bit":
+            _quantized[self.base.weight.data_ptr()] = self.base.weight
+            self.packed = self.base.weight.data.view(torch.uint8)
+        self.quantized, self.transposed = self.packed is not None, not isinstance(self.base, nn.Linear)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        if not self.quantized:
+            weight = (self.base.weight.t() if self.transposed else self.base.weight).to(dtype)
+        else:
+            weight = self.packed if self.dense is None else self.dense
+        flat = x.reshape(-1, x.shape[-1]).to(dtype)
+        down, up = self.down.weight.to(dtype), (self.up.weight * self.gain).to(dtype)
+        rows = self.keys.rows if self.rate else None
+        if rows is not None and len(rows) != len(flat):
+            rows = rows[: len(flat)]  # an expert sees only some of the tokens
+        out = _Lora.apply(flat, weight, down, up, rows, self.columns, round(self.rate * 2**32) - 2**31)
+        if self.base.bias is not None:
+            out = out + self.base.bias.to(dtype)
+        return out.view(*x.shape[:-1], len(up))
+
+
+class _Lora(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor, rows: Tensor | None, columns: Tensor, floor: int
+    ) -> Tensor:
+        low = (x if rows is None else x * _mask(rows, columns, floor, x.dtype)) @ down.t()
+        ctx.save_for_backward(x, weight, down, up, rows, columns, low)
+        ctx.floor = floor
+        return _frozen_matmul(x, weight, len(up), True).addmm_(low, up.t())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, rows, columns, low = ctx.saved_tensors
+        grad_low = grad @ up
+        grad_x = _frozen_matmul(grad, weight, x.shape[1], False)
+        if rows is None:
+            grad_x = grad_x.addmm_(grad_low, down)
+        else:
+            mask = _mask(rows, columns, ctx.floor, x.dtype)
+            x, grad_x = x * mask, grad_x.addcmul_(grad_low @ down, mask)
+        return grad_x, None, grad_low.t() @ x, grad.t() @ low, None, None, None
+
+
+def _mask(rows: Tensor, columns: Tensor, floor: int, dtype: torch.dtype) -> Tensor:
+    return (rows[:, None] * columns).ge_(floor).to(dtype)
+
+
+def _frozen_matmul(x: Tensor, weight: Tensor, width: int, transposed: bool) -> Tensor:
+    if weight.dtype == torch.uint8:
+        return _quantized_matmul(x, weight, width, transposed)
+    return x @ (weight.t() if transposed else weight)
+
+
+# An operator takes only tensors, so a packed weight's quantization state is found by its address.
+_quantized: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+@torch.library.custom_op("hf_ext::quantized_matmul", mutates_args=())
+def _quantized_matmul(x: Tensor, packed: Tensor, width: int, transposed: bool) -> Tensor:
+    """Opaque to the compiler, which would otherwise keep the dequantized weight for the backward pass."""
+    return _frozen_matmul(x, _dequantize(_quantized[packed.data_ptr()], x.dtype), width, transposed)
+
+
+@_quantized_matmul.register_fake
+def _(x: Tensor, packed: Tensor, width: int, transposed: bool) -> Tensor:
+    return x.new_empty(x.shape[0], width)
+
+
+def _dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)

@@ -1,0 +1,150 @@
+"""Settle a run's plan: keep the techniques that the probe accepts, size them to the memory, try the worst step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hf_ext.console import say
+from hf_ext.errors import UserError
+from hf_ext.step.budget import MB, held_bytes
+from hf_ext.step.examples import Unsupported
+from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.memory import Footprint, Workload
+from hf_ext.step.microbatch import flatten
+from hf_ext.step.plan import Plan
+from hf_ext.step.probe import Probe, made_up_examples, undisturbed
+
+_TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
+
+
+def compiling_repays(tokens: float, parameters: int, steps: int, gpu: bool) -> bool:
+    """Compiling takes about half a minute on a GPU and a minute on a CPU, and saves a third and a sixth of a step."""
+    work = 5 * tokens * parameters
+    return work > 3e16 or steps >= 1500 if gpu else work > 3e14
+
+
+def one_line(error: BaseException) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"of {type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
+
+
+class Planner:
+    def __init__(self, flat: FlatModel, work: Workload, budget: int, gather: Callable[[Any], list[Any]]) -> None:
+        """`gather` collects a value from every rank, so that all of them come to the same plan."""
+        self.flat, self.work, self.gather = flat, work, gather
+        self.budget = min(gather(budget))
+        self.sharded = work.sharded
+        self.footprint = Footprint(flat.model, work)
+
+    def settle(self, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
+        """Leave the flat model following its plan, or raise Unsupported.
+
+        `state_held` is the optimizer state that is already in memory. With `strict` off, the longest example's
+        length is a guess, which is no ground for refusing the run.
+        """
+        wanted = Plan(
+            fused_lora=bool(self.flat.lora.forwards) and not self.sharded,
+            share_prefixes=True,
+            compile=(saved.compile if saved else compile) and not self.sharded,
+        )
+        probe = Probe(self.flat, gradients=not self.sharded)
+        # The probe has now read every weight, so the ones that are mapped from a file count too.
+        held = max(self.gather(held_bytes(self.flat.device) - state_held))
+        self.footprint.held = -(-held // (128 * MB)) * 128 * MB
+        plan = self.footprint.choose(wanted, self.budget)
+        if saved and self.footprint.estimate(saved).total <= max(self.budget, plan.estimated_MB * MB):
+            plan = replace(saved, budget_MB=plan.budget_MB)
+        elif saved:
+            say("The first launch's plan no longer fits this machine's memory, so the step is planned again.")
+        if self._objection(probe, plan):
+            plan = self.footprint.choose(self._accepted(probe, plan), self.budget)
+        del probe
+        self.flat.follow(plan)
+        # A GPU's out-of-memory error can be caught, so there the trial has the last word.
+        if plan.estimated_MB * MB > self.budget and strict and (self.sharded or not self.work.gpu):
+            raise self._refusal()
+        if not self.sharded and strict and (self.work.gpu or plan.estimated_MB * MB > 0.6 * self.budget):
+            while not all(self.gather(self._survives_worst_step(state_held))):
+                self.shrink()
+
+    def shrink(self, longest: int = 0) -> None:
+        """After an out-of-memory error, follow a plan that takes a good deal less."""
+        self.work = self.footprint.work = replace(self.work, longest=max(longest, self.work.longest))
+        before = replace(self.flat.plan, worst_tokens=max(longest, self.flat.plan.worst_tokens))
+        estimate = self.footprint.estimate(before)
+        spare = estimate.activations + (self.footprint.dequantized if before.keep_dequantized else 0)
+        plan = self.footprint.choose(before, estimate.total - spare // 3)
+        if self.footprint.estimate(plan).total >= estimate.total:
+            raise self._refusal()
+        self.flat.follow(replace(plan, budget_MB=before.budget_MB))
+        if self.work.gpu:
+            torch.cuda.empty_cache()
+
+    def _accepted(self, probe: Probe, wanted: Plan) -> Plan:
+        plan = replace(wanted, fused_lora=False, share_prefixes=False, compile=False)
+        if objection := self._objection(probe, plan):
+            raise Unsupported(objection)
+        for technique, name in _TECHNIQUES.items():
+            if getattr(wanted, technique):
+                changes: dict[str, Any] = {technique: True}
+                if objection := self._objection(probe, replace(plan, **changes)):
+                    say(f"{name} is off, because {objection}.")
+                else:
+                    plan = replace(plan, **changes)
+        return plan
+
+    def _objection(self, probe: Probe, plan: Plan) -> str | None:
+        objection = None
+        try:
+            probe.check(plan)
+        except Exception as error:  # whatever went wrong, a plainer step may still be right
+            objection = one_line(error)
+        return next(filter(None, self.gather(objection)), None)
+
+    def _survives_worst_step(self, state_held: int) -> bool:
+        flat, footprint = self.flat, self.footprint
+        whole, rest = divmod(flat.plan.worst_tokens, self.work.longest)
+        batch = flatten(made_up_examples(flat, [self.work.longest] * whole + [rest] * (rest > 0)), flat.device)
+        trained = [p for p in flat.model.parameters() if p.requires_grad]
+        # The layers' own checkpointing is off in here, and the plan counts those layers in its stead.
+        try:
+            ballast = max(0, footprint.gradients + footprint.optimizer - state_held)
+            state = torch.zeros(ballast, dtype=torch.uint8, device=flat.device)
+            hooks = [p.register_hook(_forget) for p in trained]
+            try:
+                with undisturbed(flat), flat.flat(), flat.run(batch) as (loss, _, _):
+                    torch.autograd.grad(loss, trained, allow_unused=True)
+            finally:
+                for hook in hooks:
+                    hook.remove()
+            del state
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _refusal(self) -> UserError:
+        def least(footprint: Footprint) -> int:
+            return footprint.choose(self.flat.plan, 0).estimated_MB
+
+        work, needed, budget = self.work, least(self.footprint), self.budget // MB
+        fixes = [f"max_memory_MB {needed:,} on a device that has it"] if needed > budget else []
+        for longest in (work.longest >> halvings for halvings in range(1, work.longest.bit_length() - 5)):
+            if least(Footprint(self.flat.model, replace(work, longest=longest), self.footprint.held)) <= budget:
+                fixes.insert(0, f"max_length {longest:,}")
+                break
+        if work.checkpointed is not None and work.checkpointed < self.footprint.layers:
+            fixes.append("leaving activation_checkpointing unset")
+        if self.footprint.trains_matrices or not self.footprint.dequantized:
+            fixes.append("lora or qlora as finetune_type" if self.footprint.trains_matrices else "finetune_type qlora")
+        return UserError(
+            f"A step with an example of {work.longest:,} tokens does not fit in {budget:,} MB: "
+            f"it needs about {max(needed, budget + 1):,} MB. Try {', or '.join(fixes or ['a shorter max_length'])}."
+        )
+
+
+def _forget(grad: torch.Tensor) -> torch.Tensor:
+    """Training adds each gradient to the accumulated one and frees it. The trial frees it too."""
+    return grad.new_zeros(()).expand_as(grad)

@@ -1,0 +1,116 @@
+"""Compare the fast step with the model's own forward and backward pass, before relying on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hf_ext.step.examples import IGNORE, Example, Unsupported
+from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.microbatch import flatten
+from hf_ext.step.plan import MIN_PREFIX, Plan
+
+
+class Probe:
+    """Three short made-up examples, two with a common prefix. Weights, gradients and random state stay as they were."""
+
+    def __init__(self, flat: FlatModel, gradients: bool) -> None:
+        """Sharding engines own the backward pass, so under them `gradients` is off and the loss alone is compared."""
+        self.flat = flat
+        self.examples = made_up_examples(flat, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
+        self.examples[2].ids[: MIN_PREFIX + 2] = self.examples[1].ids[: MIN_PREFIX + 2]
+        self.examples[1].labels[:5] = IGNORE
+        # The first layer's gradient has passed through everything above it.
+        watched = (*flat.parts.layers[0].parameters(), *flat.parts.head.parameters())
+        trained = [p for p in watched if p.requires_grad] or [p for p in flat.model.parameters() if p.requires_grad][:8]
+        self.watched = trained if gradients else []
+        with undisturbed(flat), torch.set_grad_enabled(bool(self.watched)):
+            self.expected = self._outcome(self._stock_loss())
+
+    def check(self, plan: Plan) -> None:
+        """Raise Unsupported unless the step under `plan` agrees with the stock one."""
+        flat = self.flat
+        flat.follow(plan)
+        batch = flatten(self.examples, flat.device, plan.share_prefixes)
+        with (
+            undisturbed(flat),
+            torch.set_grad_enabled(bool(self.watched)),
+            flat.flat(),
+            flat.run(batch) as (loss, _, row),
+        ):
+            self._check_attention(row.windows)
+            found = self._outcome(loss)
+        exact = flat.dtype == torch.float32 and not getattr(flat.parts.causal, "is_loaded_in_8bit", False)
+        exact &= flat.device.type == "cpu" or torch.backends.cuda.matmul.fp32_precision != "tf32"
+        # In 16 bits two right answers differ by up to a few percent in the gradient; a wrong one, by about 100%.
+        limits = {"loss": 1e-4, "gradient": 1e-2} if exact else {"loss": 2e-2, "gradient": 0.3}
+        for (name, limit), ours, theirs in zip(limits.items(), found, self.expected, strict=True):
+            gap = _norm([a.float() - b for a, b in zip(ours, theirs, strict=True)])
+            if not gap <= limit * _norm(theirs):
+                raise Unsupported(f"the probe's {name} differs from the stock one by {gap / (_norm(theirs) or 1):.1%}")
+
+    def _check_attention(self, windows: list[int]) -> None:
+        config = self.flat.parts.config
+        if len(windows) < len(self.flat.parts.layers):
+            raise Unsupported("not every layer's attention goes through AttentionInterface")
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+        window = getattr(config, "sliding_window", None)
+        if window and "sliding_attention" in kinds and not any(windows):
+            raise Unsupported("the model applies its sliding window through a mask")
+
+    def _stock_loss(self) -> Tensor:
+        def padded(rows: list[np.ndarray], value: int) -> Tensor:
+            tensors = [torch.from_numpy(row) for row in rows]
+            return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value).to(self.flat.device)
+
+        with self.flat.autocast():
+            output = self.flat.model(
+                input_ids=padded([e.ids for e in self.examples], 0),
+                attention_mask=padded([np.ones_like(e.ids) for e in self.examples], 0),
+                labels=padded([e.labels for e in self.examples], IGNORE),
+                use_cache=False,
+            )
+        return output[0] * sum(e.labelled for e in self.examples)
+
+    def _outcome(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        grads = torch.autograd.grad(loss, self.watched, materialize_grads=True) if self.watched else ()
+        return [loss.detach()], list(grads)
+
+
+def made_up_examples(flat: FlatModel, lengths: list[int]) -> list[Example]:
+    """Low ids are mostly common tokens, on which a trained model's rounding is ordinary."""
+    vocabulary = min(flat.parts.config.vocab_size, 1500)
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(vocabulary // 5, vocabulary, length) for length in lengths]
+    return [Example(row, row.copy()) for row in rows]
+
+
+@contextmanager
+def undisturbed(flat: FlatModel) -> Iterator[None]:
+    """Dropout, noise and the user's checkpointing off, and the random state put back afterwards.
+
+    Modules stay in training mode where they can, so that what is compiled here is what training will run.
+    """
+    modes = {module: module.training for module in flat.model.modules()}
+    checkpointed = [layer for layer in flat.parts.layers if layer.gradient_checkpointing]
+    settings = flat.parts.config.to_dict().items()
+    random = any(value and isinstance(value, float) for key, value in settings if "drop" in key or "jitter" in key)
+    embedding = set(flat.parts.causal.get_input_embeddings().modules())
+    try:
+        for module in modes:
+            module.training = not (random or module in embedding or getattr(module, "p", 0))
+        for layer in checkpointed:
+            layer.gradient_checkpointing = False
+        with torch.random.fork_rng([flat.device] if flat.device.type == "cuda" else []):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for layer in checkpointed:
+            layer.gradient_checkpointing = True
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    return float(sum(float(t.float().norm()) ** 2 for t in tensors) ** 0.5)

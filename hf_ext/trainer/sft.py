@@ -1,0 +1,58 @@
+"""Drop-in subclasses of TRL's SFTTrainer and SFTConfig."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import trl
+from torch import Tensor
+
+from hf_ext.step.examples import Example, Unsupported
+from hf_ext.step.loss import CORRECT, ENTROPY
+from hf_ext.trainer import Trainer
+from hf_ext.trainer.arguments import PlannerArguments
+
+
+@dataclass
+class SFTConfig(PlannerArguments, trl.SFTConfig):
+    """TRL's SFTConfig, and a memory budget."""
+
+    # TRL checkpoints every layer unless told otherwise. Here the planner decides, and that default is kept for the
+    # stock step.
+    checkpoints_by_default = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.checkpointing_is_set and not self.activation_checkpointing_kwargs:
+            self.activation_checkpointing = self.gradient_checkpointing = False
+
+
+class SFTTrainer(Trainer, trl.SFTTrainer):
+    """TRL's SFTTrainer on the fast step, with the memory planner and safe checkpoints."""
+
+    def _send_telemetry(self) -> None:
+        """TRL would report the model and hardware to the Hub."""
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.args.loss_type != "nll":
+            raise Unsupported(f"loss_type is {self.args.loss_type}")
+        if self.aux_loss_enabled:
+            raise Unsupported("the router's auxiliary loss depends on how a step is cut")
+        if self.args.activation_offloading:
+            raise Unsupported("activation_offloading is on")
+
+    def _record(self, mode: str, totals: Tensor, examples: list[Example]) -> None:
+        labels = max(1, sum(example.labelled for example in examples))
+        means = self.accelerator.reduce(totals.to(self.args.device), "sum") / labels
+        # Left on the device until they are logged.
+        self._metrics[mode]["entropy"].append(means[ENTROPY])
+        self._metrics[mode]["mean_token_accuracy"].append(means[CORRECT])
+        if mode == "train":
+            self._total_train_tokens += sum(len(example.ids) for example in examples)
+        self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        for metrics in self._metrics.values():
+            for name, values in metrics.items():
+                metrics[name] = [float(value) for value in values]
+        super().log(logs, *args, **kwargs)
