@@ -56,6 +56,12 @@ class Checkpoint:
             return manifest["run_id"]
         return (_read(self.state_file).get("stateful_callbacks") or {}).get(STATE_KEY, {}).get("run_id", "")
 
+    @property
+    def has_optimizer_state(self) -> bool:
+        """Trainer and FSDP write it as `optimizer*`, and DeepSpeed under `global_step*`."""
+        state = [*self.path.glob("optimizer*"), *self.path.glob("global_step*")]
+        return bool(state) and (self.path / "scheduler.pt").exists()
+
     def damage(self) -> str | None:
         """What is wrong with it, or None if it is whole."""
         manifest = self.manifest
@@ -70,9 +76,9 @@ class Checkpoint:
                 return f"{name} has {file.stat().st_size:,} bytes instead of {size:,}"
         return None
 
-    def seal(self, run_id: str, names: Iterable[str] | None = None) -> None:
-        """Flush the files, by default all of them, to the disk, and then list them in the manifest."""
-        files = [self.path / name for name in names] if names else sorted(self.path.rglob("*"))
+    def seal(self, run_id: str) -> None:
+        """Flush the files to the disk, and then list them in the manifest."""
+        files = [file for file in sorted(self.path.rglob("*")) if file.name != MANIFEST]
         for file in files:
             flush(file)
         sizes = {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files if file.is_file()}

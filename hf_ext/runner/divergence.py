@@ -1,0 +1,70 @@
+"""Keep values that are not finite away from the weights and the checkpoints."""
+
+import math
+from typing import Any
+
+import torch
+
+from hf_ext.console import say
+from hf_ext.errors import RunError
+from hf_ext.runner.ranks import gather
+
+MAX_SKIPS = 5
+MAX_SCALER_SKIPS = 40  # fp16's loss scale halves at each, so by then no scale is small enough.
+_ADVICE = "Lower learning_rate, or train in bf16 or float32 if this was fp16."
+
+
+class DivergenceGuard:
+    """Judges each step between its backward pass and its update, with one read from the device."""
+
+    def __init__(self) -> None:
+        self.loss = math.nan  # of the last step, over all ranks
+        self.skipped = False  # whether the last step was
+        self._logged_so_far = 0.0
+        self._skips = self._scaler_skips = 0
+
+    def inspect(self, trainer: Any, unlogged_loss: torch.Tensor, grad_norm: Any) -> float:
+        """`unlogged_loss` is this rank's sum over the steps since `restart`. Returns the gradient's norm."""
+        if hasattr(grad_norm, "full_tensor"):
+            grad_norm = grad_norm.full_tensor()
+        if torch.is_tensor(grad_norm):
+            values = torch.stack([unlogged_loss, grad_norm.reshape(()).to(unlogged_loss)]).tolist()
+        else:
+            values = [unlogged_loss.item(), grad_norm or 0.0]
+        total, norm = gather(values).mean(0).tolist()
+        self.loss, self._logged_so_far = total - self._logged_so_far, total
+
+        overflowed = math.isfinite(self.loss) and not math.isfinite(norm)
+        scaled = overflowed and trainer.args.fp16
+        self.skipped = not math.isfinite(self.loss) or (overflowed and not scaled)
+        self._skips = self._skips + 1 if self.skipped else 0
+        self._scaler_skips = self._scaler_skips + 1 if scaled else 0
+        if self.skipped:
+            # An optimizer passes over parameters without a gradient. DeepSpeed has skipped its own update by now.
+            trainer.model.zero_grad(set_to_none=True)
+            step = trainer.state.global_step + 1
+            say(f"Step {step} was skipped: its loss is {self.loss:.4g} and its gradient norm {norm:.4g}.")
+        return norm
+
+    def restart(self) -> None:
+        """Trainer has logged its sum of losses, and starts a new one."""
+        self._logged_so_far = 0.0
+
+    def stop_if_diverged(self, step: int) -> None:
+        if self._skips >= MAX_SKIPS or self._scaler_skips >= MAX_SCALER_SKIPS:
+            first = step - max(self._skips, self._scaler_skips) + 1
+            raise diverged(f"from step {first} to step {step} no loss and gradient were both finite")
+
+
+def check_weights(model: Any, step: int) -> None:
+    """A finite gradient can still overflow a weight, so this comes before every save."""
+    # Under ZeRO-3 and FSDP each rank looks at its own shards.
+    shards = [getattr(p, "ds_tensor", p).detach() for p in model.parameters() if p.requires_grad]
+    shards = [shard.to_local() if hasattr(shard, "to_local") else shard for shard in shards]
+    largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
+    if not gather([largest.item()]).isfinite().all():
+        raise diverged(f"after step {step} some weights are not finite, so they were not saved")
+
+
+def diverged(how: str) -> RunError:
+    return RunError(f"Training diverged: {how}. {_ADVICE}")

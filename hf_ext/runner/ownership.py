@@ -1,0 +1,177 @@
+"""Which folder a run gets, and keeping every other run out of it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hf_ext.console import say
+from hf_ext.errors import UserError
+from hf_ext.outputs.checkpoints import MANIFEST, MODEL_FILES, commit_staged, delete_matching, list_checkpoints
+from hf_ext.outputs.folder import OutputFolder, RunRecord
+from hf_ext.recipe import Recipe
+from hf_ext.runner.resume import changed_settings, differences, named_checkpoint, newest_whole, refusal
+
+LOCK = ".lock"
+_WAYS_OUT = "choose another output_dir, or pass --overwrite_output_dir to discard it"
+
+
+@dataclass(frozen=True)
+class Claim:
+    folder: OutputFolder
+    record: RunRecord
+    checkpoint: Path | None  # where training goes on from
+
+
+def refuse_other_settings(recipe: Recipe) -> None:
+    """The part of `claim_folder`'s refusal that need not wait for the data."""
+    folder = OutputFolder(recipe.training.get("output_dir", ""))
+    if "output_dir" not in recipe.training or recipe.run.overwrite_output_dir or not _has_progress(folder):
+        return
+    if found := changed_settings(folder.read_recipe(), recipe):
+        raise refusal(folder.path, found, _WAYS_OUT)
+
+
+def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
+    """Lock the run's folder until `held` closes. `record` describes this launch, as if it were the first."""
+    if "output_dir" in recipe.training:
+        folder = OutputFolder(recipe.training["output_dir"])
+        held.enter_context(_lock(folder))
+    else:
+        folder = _automatic_folder(recipe, record, held)
+    if strangers := _strangers(folder):
+        raise UserError(
+            f"{folder.path} holds {', '.join(strangers)}, which no run of this folder wrote. Choose another "
+            "output_dir; resume_from_checkpoint can name a checkpoint here. Nothing was deleted."
+        )
+    if folder.run.exists():
+        commit_staged(folder.path)
+    goes_on = _has_progress(folder) and not recipe.run.overwrite_output_dir
+    if goes_on and (found := _differences(folder, recipe, record)):
+        raise refusal(folder.path, found, _WAYS_OUT)
+
+    checkpoint = None
+    if goes_on:
+        earlier = folder.read_run()
+        record = earlier if earlier.trained else replace(record, run_id=earlier.run_id)
+    if not record.trained:
+        named = recipe.run.resume_from_checkpoint
+        # The run's own checkpoints are later than another folder's, so the same command can be given again.
+        if goes_on and not (named and _is_inside(named, folder.path)):
+            checkpoint = newest_whole([c for c in list_checkpoints(folder.path) if c.run_id == record.run_id])
+        if named and checkpoint is None:
+            checkpoint = named_checkpoint(recipe, record)
+        if goes_on and checkpoint is None:
+            say(f"{folder.path} has no whole checkpoint, so training starts from the beginning.")
+    if folder.run.exists() and not goes_on:
+        _discard(folder, recipe)
+    folder.write_run(record)
+    folder.write_recipe(recipe.settings)
+    return Claim(folder, record, checkpoint.path if checkpoint else None)
+
+
+def _automatic_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> OutputFolder:
+    base = Path("outputs", recipe.name)
+    suffixes = {path.name.removeprefix(f"{base.name}-") for path in base.parent.glob("*-*")}
+    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal() and len(suffix) < 6), default=1)
+
+    def numbered(number: int) -> OutputFolder:
+        return OutputFolder(base if number == 1 else f"{base}-{number}")
+
+    for folder in map(numbered, range(1, last + 1)):
+        try:
+            same = not _differences(folder, recipe, record)
+        except UserError:  # It is not a run's, or is in a format that this version cannot read.
+            continue
+        if same and not _strangers(folder):
+            held.enter_context(_lock(folder))
+            return folder
+    for folder in map(numbered, count(1)):
+        if not _is_free(folder):
+            continue
+        with ExitStack() as trial:
+            try:
+                trial.enter_context(_lock(folder))
+            except _InUse:
+                continue
+            if _is_free(folder):
+                held.enter_context(trial.pop_all())
+                return folder
+    raise AssertionError
+
+
+class _InUse(UserError):
+    pass
+
+
+def _lock(folder: OutputFolder) -> ExitStack:
+    """The operating system holds the lock, so it ends with the process, however that ends."""
+    stack = ExitStack()
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(folder.path / LOCK, timeout=0))
+    except Timeout:
+        raise _InUse(f"Another run is using {folder.path}. Wait for it, or choose another output_dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from None
+    return stack
+
+
+def _differences(folder: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:
+    found, start = differences(folder, recipe, record), recipe.run.resume_from_checkpoint
+    if start and not _is_inside(start, folder.path) and start != folder.read_recipe().get("resume_from_checkpoint"):
+        found.append(f"it did not start from {start}")
+    return found
+
+
+def _has_progress(folder: OutputFolder) -> bool:
+    """A launch that failed before its first step leaves nothing worth protecting."""
+    traces = [folder.trainer_state, folder.final, *(c.path / MANIFEST for c in list_checkpoints(folder.path))]
+    return folder.run.exists() and any(trace.exists() for trace in traces)
+
+
+def _is_free(folder: OutputFolder) -> bool:
+    if folder.run.exists():
+        return not _has_progress(folder)
+    return not folder.path.is_file() and all(path.name.startswith(".") for path in folder.path.glob("*"))
+
+
+def _strangers(folder: OutputFolder) -> list[str]:
+    """What a run would replace or rotate here, and did not write."""
+    checkpoints = list_checkpoints(folder.path)
+    if not folder.run.exists():
+        taken = [folder.recipe, *_records(folder), folder.final, folder.merged, *(c.path for c in checkpoints)]
+        return [path.name for path in taken if path.exists()]
+    run_id = folder.read_run().run_id
+    return [c.path.name for c in checkpoints if c.run_id != run_id and (c.run_id or c.damage() is None)]
+
+
+def _discard(folder: OutputFolder, recipe: Recipe) -> None:
+    earlier = folder.read_run()
+    checkpoints = list_checkpoints(folder.path)
+    doomed = [folder.final, folder.merged, *(checkpoint.path for checkpoint in checkpoints)]
+    for key in ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "resume_from_checkpoint"):
+        source = recipe.settings.get(key)
+        if source and any(_is_inside(source, path) or _is_inside(path, source) for path in doomed):
+            raise UserError(f"overwrite_output_dir would delete {source}, the {key}. Choose another output_dir.")
+    folder.write_run(replace(earlier, trained=False))
+    for checkpoint in checkpoints:
+        checkpoint.discard()
+    for model in (folder.final, folder.merged):
+        delete_matching(model, MODEL_FILES)
+        if model.exists():  # The next export replaces the whole folder.
+            kept = model.rename(f"{model}-kept-{earlier.run_id}")
+            say(f"{model} held files that the run did not write. They are now in {kept}.")
+    delete_matching(folder.runs / earlier.run_id, ["events.out.tfevents.*"])
+    for path in _records(folder):
+        path.unlink(missing_ok=True)
+
+
+def _records(folder: OutputFolder) -> list[Path]:
+    return [folder.metrics, folder.trainer_state, folder.samples, folder.report]
+
+
+def _is_inside(path: str | Path, folder: str | Path) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())

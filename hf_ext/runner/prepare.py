@@ -1,0 +1,48 @@
+"""From a recipe to its examples and steps. It needs no weights or process group, so `hf-ext check` shares it."""
+
+from typing import Any
+
+from hf_ext.console import say
+from hf_ext.data import PreparedData, prepare_data
+from hf_ext.data.order import StepBatches
+from hf_ext.engines import examples_per_step
+from hf_ext.errors import UserError
+from hf_ext.model import context_length, load_config, load_tokenizer
+from hf_ext.recipe import Recipe
+from hf_ext.runner.resume import steered_by_evaluation
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
+    """The tokenizer, with the chosen template on it, and the examples."""
+    context = context_length(load_config(recipe.model))
+    max_length = recipe.data.max_length or DEFAULT_MAX_LENGTH
+    if context and max_length > context:
+        if recipe.data.max_length:
+            say(f"max_length {max_length:,} is more than the model takes, so {context:,} is used.")
+        max_length = context
+    tokenizer = load_tokenizer(recipe.model)
+    data = prepare_data(
+        recipe.data, tokenizer, max_length=max_length, seed=recipe.data_seed, cache_dir=recipe.model.cache_dir
+    )
+    if not data.eval and steered_by_evaluation(recipe):
+        raise UserError(
+            f"{recipe.name}: this run is steered by its held-out loss, and no rows are held out. "
+            "Set eval_size or eval_dataset."
+        )
+    return tokenizer, data
+
+
+def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, args: Any) -> StepBatches:
+    return StepBatches(
+        data.train,
+        examples_per_step(recipe, args),
+        args.gradient_accumulation_steps,
+        tokenizer.pad_token_id,
+        recipe.data_seed,
+        rank=args.process_index,
+        world_size=args.world_size,
+        order=args.train_sampling_strategy,
+        drop_last=args.dataloader_drop_last,
+    )

@@ -1,0 +1,63 @@
+"""The progress bar, or plain lines when nobody is watching a terminal."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+from transformers import TrainerCallback
+
+from hf_ext.console import say
+
+LINE_SECONDS = 60  # Without a bar: a line at least this often, and at each tenth of the run.
+SMOOTHING = 0.8  # The share of the shown loss that comes from earlier steps.
+
+
+class Progress(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.bar: tqdm | None = None
+        self.loss: float | None = None
+        self.first_step = 0
+        self.began = self.last_line = 0.0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.began:
+            return
+        self.began = self.last_line = time.monotonic()
+        self.first_step = state.global_step
+        # Upstream turns disable_tqdm on by itself at a quiet log level, so the trainer holds what the user asked for.
+        if state.is_world_process_zero and self.trainer.wants_bar and sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self.bar = tqdm(total=state.max_steps, initial=state.global_step, bar_format=layout, dynamic_ncols=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        guard, step, now = self.trainer.guard, state.global_step, time.monotonic()
+        if not guard.skipped:
+            self.loss = guard.loss if self.loss is None else SMOOTHING * self.loss + (1 - SMOOTHING) * guard.loss
+        left = (now - self.began) / (step - self.first_step) * (state.max_steps - step)
+        status = (
+            f"step {step}/{state.max_steps}  loss {guard.loss if self.loss is None else self.loss:.3f}  "
+            f"{self.trainer.tokens_per_second:,.0f} tokens/s  {duration(left)} left"
+        )
+        if self.bar is not None:
+            self.bar.set_description_str(status, refresh=False)
+            self.bar.update()
+        elif step * 10 // state.max_steps > (step - 1) * 10 // state.max_steps or now - self.last_line > LINE_SECONDS:
+            self.last_line = now
+            say(status)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        if state.global_step < state.max_steps:  # The closing lines give the last one.
+            when = f"at step {state.global_step}" if state.global_step else "before training"
+            say(f"Held-out loss {when}: {metrics['eval_loss']:.3f}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

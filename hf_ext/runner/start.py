@@ -1,0 +1,147 @@
+"""Set a run up: its folder, its Trainer and its callbacks."""
+
+import os
+import platform
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers.integrations import TensorBoardCallback
+
+from hf_ext import engines
+from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
+from hf_ext.console import say
+from hf_ext.data import PreparedData
+from hf_ext.errors import UserError
+from hf_ext.outputs.checkpoints import Checkpoint
+from hf_ext.outputs.folder import RunRecord
+from hf_ext.outputs.hub import check_hub
+from hf_ext.outputs.ranks import failing_together, from_rank_zero
+from hf_ext.recipe import Recipe
+from hf_ext.runner.ownership import Claim, claim_folder
+from hf_ext.runner.prepare import step_batches
+from hf_ext.runner.resume import saved_plan
+from hf_ext.runner.signals import Signals
+from hf_ext.runner.trainer import RunTrainer
+
+_LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed")
+
+
+@contextmanager
+def open_folder(recipe: Recipe, data: PreparedData, args: Any) -> Iterator[Claim]:
+    """Rank 0 chooses the folder and the checkpoint, and holds the lock. This sets `args.output_dir`."""
+    record = RunRecord(
+        run_id=uuid.uuid4().hex[:12],
+        name=recipe.name,
+        data_fingerprint=data.fingerprint,
+        data=asdict(data.summary),
+        versions=_versions(),
+        hardware={
+            "devices": engines.describe_devices(args),
+            "processes": args.world_size,
+            "engine": engines.engine_name(args),
+            "precision": "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
+        },
+        examples_per_step=engines.examples_per_step(recipe, args),
+    )
+    with ExitStack() as held:
+        claim: Any = None
+        with failing_together(args.output_dir):
+            if args.process_index == 0:
+                claim = claim_folder(recipe, record, held)
+                if not claim.record.trained:
+                    _check_repos(recipe)
+        claim = from_rank_zero(claim)
+        args.output_dir = str(claim.folder.path)
+        yield claim
+
+
+def build_trainer(
+    recipe: Recipe, claim: Claim, model: Any, tokenizer: Any, data: PreparedData, args: Any, signals: Signals
+) -> RunTrainer:
+    if claim.checkpoint and (args.deepspeed or args.fsdp) and not Checkpoint(claim.checkpoint).has_optimizer_state:
+        raise UserError(
+            f"{claim.checkpoint} has no optimizer state, and {claim.record.hardware['engine']} cannot resume without "
+            "it. Start a new run from its weights, with model_name_or_path or adapter_name_or_path."
+        )
+    args.eval_on_start = bool(data.eval) and claim.checkpoint is None and recipe.training.get("eval_on_start", True)
+    if not data.eval and args.eval_strategy != "no":
+        say("No rows are held out, so nothing is evaluated.")
+        args.eval_strategy = type(args.eval_strategy).NO
+    if recipe.run.early_stopping_patience or args.save_strategy == "best":
+        args.metric_for_best_model = args.metric_for_best_model or "eval_loss"
+        args.greater_is_better = bool(args.greater_is_better)
+    if recipe.run.early_stopping_patience and args.save_strategy != "no":
+        args.load_best_model_at_end = recipe.training.get("load_best_model_at_end", True)
+    if "wandb" in args.report_to and args.process_index == 0:
+        _start_wandb(recipe, claim)
+    trainer = RunTrainer(
+        recipe=recipe,
+        claim=claim,
+        batches=step_batches(recipe, data, tokenizer, args),
+        held_out=data.eval,
+        signals=signals,
+        model=model,
+        args=args,
+        processing_class=tokenizer,
+        callbacks=list(_callbacks(recipe)),
+        optimizer_cls_and_kwargs=engines.optimizer_override(recipe, args),
+    )
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+            # One folder for all launches, so that a resumed run is one curve.
+            callback.logging_dir = str(claim.folder.runs / claim.record.run_id)
+    if claim.checkpoint:
+        trainer.saved_plan = saved_plan(claim.checkpoint, recipe)
+    return trainer
+
+
+def _callbacks(recipe: Recipe) -> Iterator[TrainerCallback]:
+    run = recipe.run
+    if run.neftune_noise_alpha:
+        yield NEFTuneCallback(run.neftune_noise_alpha)
+    if run.min_lr:
+        yield MinLRCallback(run.min_lr)
+    if run.early_stopping_patience:
+        yield EarlyStoppingCallback(run.early_stopping_patience)
+    if recipe.model.finetune_type != "full":
+        yield SavePeftModelCallback(save_at_end=False)
+    if run.push_to_hub and run.hub_model_id and run.hub_strategy == "every_save":
+        yield HubPushCallback(
+            run.hub_model_id, run.hub_private_repo, run.hub_max_retries, token=run.hub_token, push_at_end=False
+        )
+
+
+def _check_repos(recipe: Recipe) -> None:
+    run = recipe.run
+    for repo in filter(None, (run.hub_model_id, run.hub_merged_model_id) if run.push_to_hub else ()):
+        check_hub(repo, run.hub_private_repo, run.hub_token)
+
+
+def _start_wandb(recipe: Recipe, claim: Claim) -> None:
+    """Upstream's callback logs to the run that is open. Under our id, a resumed run is one run there too."""
+    import wandb
+
+    try:
+        wandb.init(
+            project=recipe.run.wandb_project or os.environ.get("WANDB_PROJECT", "hf_ext"),
+            entity=recipe.run.wandb_entity,
+            name=recipe.training.get("run_name", claim.folder.path.name),
+            id=claim.record.run_id,
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR", claim.folder.path),
+        )
+    except wandb.Error as error:
+        raise UserError(f"report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,213 @@
+"""The Trainer that a recipe runs on: our data order, held-out losses by source, and checkpoints that resume exactly."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import DefaultFlowCallback, EarlyStoppingCallback, PrinterCallback, ProgressCallback
+
+from hf_ext.console import say
+from hf_ext.outputs.checkpoints import Checkpoint
+from hf_ext.outputs.folder import OutputFolder
+from hf_ext.recipe import Recipe
+from hf_ext.runner.divergence import DivergenceGuard, check_weights
+from hf_ext.runner.ownership import Claim
+from hf_ext.runner.progress import Progress
+from hf_ext.runner.ranks import gather
+from hf_ext.runner.signals import Signals, Stopped
+from hf_ext.trainer import Trainer
+
+SAVE_SECONDS = 15 * 60
+
+
+class RunTrainer(Trainer):
+    def __init__(
+        self, *, recipe: Recipe, claim: Claim, batches: Any, held_out: dict[str, Any], signals: Signals, **kwargs: Any
+    ) -> None:
+        super().__init__(train_dataset=batches.dataset, eval_dataset=held_out or None, **kwargs)
+        self.recipe, self.claim, self.batches, self.held_out = recipe, claim, batches, held_out
+        self.guard = DivergenceGuard()
+        self.signals = signals
+        self.wants_bar = not recipe.training.get("disable_tqdm")
+        self.progress = Progress(self)
+        self.remove_callback(ProgressCallback)
+        self.remove_callback(PrinterCallback)
+        self.add_callback(self.progress)
+        self.losses: dict[str, list[Any]] = {}  # each held-out example's, as of `losses_step`
+        self.losses_step = self._saved_step = self._settled_step = -1
+        self._save_due_at = self._step_began_at = 0.0
+        self._tokens_counted = 0
+        self._unlogged_tokens = self._unlogged_seconds = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Over every launch of the run, leaving out the time spent on evaluation and checkpoints."""
+        return self.run_state["tokens"] / self.run_state["seconds"] if self.run_state["seconds"] else 0.0
+
+    @property
+    def train_loss(self) -> float:
+        """The mean over the run's steps, skipped ones aside."""
+        return self.run_state["loss_sum"] / max(1, self.run_state["loss_steps"])
+
+    # ---- Data, optimizer and evaluation ----
+
+    def get_train_dataloader(self) -> Any:
+        return self.batches
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader.skip(num_batches)
+
+    def get_decay_parameter_names(self, model: Any) -> list[str]:
+        if self.recipe.training.get("optim") == "adam_torch":
+            return [name for name, _ in model.named_parameters()]
+        return super().get_decay_parameter_names(model)
+
+    def measure_held_out(self) -> None:
+        # A DataLoader draws from the global generator, and how often a run evaluates must not change its dropout.
+        with torch.random.fork_rng(devices=[]):
+            self.losses = {name: self.example_losses(dataset) for name, dataset in self.held_out.items()}
+
+    def held_out_metrics(self) -> dict[str, float]:
+        """The mean over trained tokens: of all sources together, and of each if there are several."""
+        groups = {"eval_loss": [loss for losses in self.losses.values() for loss in losses]}
+        if len(self.losses) > 1:
+            groups |= {f"eval_{name}_loss": losses for name, losses in self.losses.items()}
+        return {
+            key: sum(loss.loss_sum for loss in losses) / sum(loss.labelled for loss in losses)
+            for key, losses in groups.items()
+            if losses
+        }
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self.measure_held_out()
+        self.losses_step = self.state.global_step
+        metrics = self.held_out_metrics()
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs["tokens_per_second"] = self._unlogged_tokens / self._unlogged_seconds
+            self._unlogged_tokens = self._unlogged_seconds = 0.0
+            if self.guard.skipped:
+                logs["skipped_steps"] = self.run_state["skipped_steps"]
+            self._tr_loss.zero_()  # Upstream subtracts the sum from itself, which leaves a NaN in it for good.
+            self.guard.restart()
+        if "train_loss" in logs:  # Upstream's covers this launch alone.
+            logs["train_loss"] = self.train_loss
+        super().log(logs, start_time)
+
+    # ---- The end of a step ----
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
+        norm = self.guard.inspect(self, self._tr_loss, super()._get_grad_norm(model, grad_norm))
+        seconds, tokens = time.monotonic() - self._step_began_at, self.tokens_trained - self._tokens_counted
+        self._step_began_at += seconds
+        self._tokens_counted += tokens
+        self._unlogged_tokens += tokens
+        self._unlogged_seconds += seconds
+        outcome = {"skipped_steps": 1} if self.guard.skipped else {"loss_sum": self.guard.loss, "loss_steps": 1}
+        for key, amount in {"tokens": tokens, "seconds": seconds, **outcome}.items():
+            self.run_state[key] += amount
+        return norm
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        state, step, began = self.state, self.state.global_step, time.monotonic()
+        if step == self._settled_step:
+            return
+        self._settled_step = step
+        # Upstream acts on an epoch's end after the step's checkpoint is written, so a resumed run would miss it.
+        if state.epoch % 1 == 0:
+            DefaultFlowCallback().on_epoch_end(self.args, state, self.control)
+        last = self.control.should_training_stop
+        self.control.should_log |= self.guard.skipped or (last and self.args.logging_strategy != "no")
+        self.control.should_evaluate |= last and bool(self.held_out)
+        if self.guard.skipped and self.is_deepspeed_enabled and not self.args.fp16:
+            self._advance_schedule(step)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        self.guard.stop_if_diverged(step)
+
+        due = self.is_world_process_zero() and time.monotonic() >= self._save_due_at
+        stop, due = gather([self.signals.received, due]).amax(0).tolist()
+        best = self.args.load_best_model_at_end and state.best_global_step == step
+        saves = self.args.save_strategy != "no"
+        if saves and step != self._saved_step and (stop or due or best or self.control.should_training_stop):
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, state, self.control)
+        if step == self._saved_step and self.args.should_save:
+            # SavePeftModelCallback may have mended a file.
+            checkpoint = Checkpoint(self.claim.folder.path / f"checkpoint-{step}")
+            if checkpoint.damage():
+                checkpoint.seal(checkpoint.run_id)
+        if stop:
+            saved = f"Saved step {step}. Run the same command again to go on."
+            raise Stopped(int(stop), saved if saves else 'Nothing was saved, because save_strategy is "no".')
+        self._step_began_at += time.monotonic() - began
+
+    # ---- Checkpoints ----
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        check_weights(self.model, self.state.global_step)
+        self._saved_step, self._save_due_at = self.state.global_step, time.monotonic() + SAVE_SECONDS
+        super()._save_checkpoint(model, trial)
+
+    def add_to_checkpoint(self, folder: Path) -> None:
+        self.write_record(OutputFolder(folder))
+        OutputFolder(folder).write_recipe(self.recipe.settings)
+
+    def write_record(self, folder: OutputFolder) -> None:
+        """run.json, with the plan as it is now."""
+        record = self.claim.record
+        record.plan, record.stock_reason = asdict(self.plan) if self.plan else None, self.stock_reason
+        folder.write_run(record)
+
+    def remove_checkpoint(self, checkpoint: Checkpoint) -> None:
+        checkpoint.discard()
+
+    # ---- Resuming ----
+
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        position = super()._init_training_state(max_steps, *args, **kwargs)
+        self.state.compute_steps(self.args, max_steps)  # Upstream keeps the checkpoint's logging and saving intervals.
+        totals = dict.fromkeys(["loss_sum", "loss_steps", "skipped_steps", "tokens", "seconds"], 0)
+        self.run_state.update(totals | self.run_state, run_id=self.claim.record.run_id)
+        if stopper := self._stopper():
+            saved = self.state.stateful_callbacks.setdefault(type(stopper).__name__, stopper.state())
+            vars(stopper).update(saved["attributes"])
+        return position
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        stopper = self._stopper()
+        out_of_patience = stopper and stopper.early_stopping_patience_counter >= stopper.early_stopping_patience
+        if self.state.global_step >= self.state.max_steps or out_of_patience:
+            self.control.should_training_stop = True  # From a run's last checkpoint, upstream would take one more step.
+            return
+        if not self._step_began_at:
+            self._step_began_at = time.monotonic()
+            self._save_due_at = self._step_began_at + SAVE_SECONDS
+        super()._run_epoch(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if Checkpoint(Path(checkpoint)).has_optimizer_state:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        step = self.state.global_step
+        say(f"{checkpoint} has no optimizer state, so that starts afresh. The schedule goes on from step {step}.")
+        self._advance_schedule(step)
+
+    def _load_scaler(self, checkpoint: str) -> None:
+        if self.accelerator.scaler is not None:  # The checkpoint may come from a machine that needed fp16.
+            super()._load_scaler(checkpoint)
+
+    def _advance_schedule(self, step: int) -> None:
+        if isinstance(self.lr_scheduler, torch.optim.lr_scheduler.LambdaLR):  # The others follow the held-out loss.
+            self.lr_scheduler.last_epoch = step - 1
+            self.lr_scheduler.step()
+
+    def _stopper(self) -> Any:
+        return next((c for c in self.callback_handler.callbacks if isinstance(c, EarlyStoppingCallback)), None)
