@@ -23,6 +23,8 @@ SAVE_SECONDS = 15 * 60
 
 
 class RunTrainer(Trainer):
+    token_weighted = True
+
     def __init__(
         self, *, recipe: Recipe, claim: Claim, batches: Any, held_out: dict[str, Any], signals: Signals, **kwargs: Any
     ) -> None:
@@ -65,9 +67,7 @@ class RunTrainer(Trainer):
         return super().get_decay_parameter_names(model)
 
     def measure_held_out(self) -> None:
-        # A DataLoader draws from the global generator, and how often a run evaluates must not change its dropout.
-        with torch.random.fork_rng(devices=[]):
-            self.losses = {name: self.example_losses(dataset) for name, dataset in self.held_out.items()}
+        self.losses = {name: self.example_losses(dataset) for name, dataset in self.held_out.items()}
 
     def held_out_metrics(self) -> dict[str, float]:
         """The mean over trained tokens: of all sources together, and of each if there are several."""
