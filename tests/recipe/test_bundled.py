@@ -4,9 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from hf_ext.recipe import load_recipe
 from hf_ext.recipe.catalog import bundled_recipes
+from hf_ext.run import main
 
 SCRIPTS = {
     "openllama3b_zero2": """
@@ -102,3 +106,14 @@ def test_the_small_recipes_bring_their_data_and_assume_nothing_of_the_machine(na
 def test_the_catalog_lists_every_recipe_with_a_description():
     assert sorted(bundled_recipes()) == sorted([*SCRIPTS, *RUN_ANYWHERE])
     assert all(bundled_recipes().values())
+
+
+@pytest.mark.parametrize("name", bundled_recipes())
+def test_each_recipe_trains_on_a_laptop_and_stock_libraries_load_the_result(name, model_dir, chat_file):
+    flags = ["--model_name_or_path", str(model_dir), "--max_steps", "2", "--use_cpu"]
+    flags += ["--report_to", "none", "--push_to_hub", "false"]
+    assert main([name, *flags, *(["--dataset", str(chat_file)] if name in SCRIPTS else [])]) == 0
+    loader = AutoPeftModelForCausalLM if "lora" in name else AutoModelForCausalLM
+    trained, base = loader.from_pretrained(f"outputs/{name}/final"), AutoModelForCausalLM.from_pretrained(model_dir)
+    after, before = (model(torch.tensor([[1, 5, 9]])).logits[..., :100].float() for model in (trained, base))
+    assert after.isfinite().all() and not torch.equal(after, before)
