@@ -1,10 +1,29 @@
 """A recipe's data settings in, training and evaluation examples out."""
 
+import itertools
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from hf_ext.data.cache import cache_root, cached_tokens, code_version, key_of, tokens_in_memory
+from hf_ext.data.encode import Encoded, Encoder
+from hf_ext.data.feed import Feed
+from hf_ext.data.selection import Selection, check_enough_left, select, summarize, training_set
+from hf_ext.data.sources import find_files
+from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary
+from hf_ext.data.templates import install_template
+from hf_ext.errors import UserError
+from hf_ext.outputs.atomic import atomic
+from hf_ext.recipe.arguments import DataArguments
+
+STREAM_HEAD = 2000  # the rows of a stream that are read at the start, for the summary and the held-out set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,14 +35,111 @@ class PreparedData:
     fingerprint: str  # changes when the examples do
     summary: DataSummary
     stop_token_ids: list[int]  # the tokens that end a trained answer
-    trained_special_ids: list[int]  # special tokens that the template or the labels use
+    trained_special_ids: list[int]  # the special tokens in the training examples, the template's among them
 
 
-def prepare_data(data: Any, tokenizer: Any, *, max_length: int, seed: int, cache_dir: str | None) -> PreparedData:
+def prepare_data(
+    data: DataArguments, tokenizer: Any, *, max_length: int, seed: int, cache_dir: str | None
+) -> PreparedData:
     """Install the chosen template on `tokenizer`, and tokenize. Every process may call this; it uses no collective."""
-    raise NotImplementedError
+    if not data.sources:
+        raise UserError('There is no data to train on. Set "dataset" to a file, folder, glob or Hub id.')
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(
+            f"{type(tokenizer).__name__} cannot say which characters a token covers. "
+            "Set tokenizer_name_or_path to a version that has a tokenizer.json."
+        )
+    notes: list[str] = []
+    root = cache_root(cache_dir)
+    feeds = _open(data, cache_dir, root, notes)
+    chats = [feed.shape.is_chat for feed in feeds]
+    template = install_template(tokenizer, data.chat_template, notes) if any(chats) or data.chat_template else None
+    encoder = Encoder(tokenizer, max_length, data.train_on, data.dataset_num_proc)
+    settings = key_of(encoder.settings)
+
+    parts = [_tokenize(feed, data, encoder, root, settings) for feed in feeds]
+    for part in parts:
+        check_enough_left(part, max_length)
+    held_out = select(parts, data, seed)
+    training = [part for part in parts if not part.feed.for_eval]
+
+    fingerprint = xxhash.xxh3_128(settings.encode())
+    for part in parts:
+        for rows in (part.train_rows, part.eval_rows):
+            fingerprint.update(part.tokens.rows["key"][rows].tobytes())
+            fingerprint.update(part.tokens.examples[part.examples_of(rows)].tobytes() + b"|")
+    if data.streaming:
+        streams = [[feed.source.weight, [file.identity for file in feed.files]] for feed in feeds]
+        fingerprint.update(key_of(streams, data.data_fraction, data.train_subset).encode())
+        feeds = [part.feed for part in training]
+        train: Any = Stream(feeds, encoder, set(held_out.tolist()), data.data_fraction, data.train_subset, seed)
+    else:
+        train = training_set(training, fingerprint.hexdigest())
+
+    special_ids = sorted({token for part in training for token in part.tokens.findings.special_ids})
+    stops = {encoder.added.get(stop) for part in training for stop in part.tokens.findings.stops}
+    if any(part.feed.shape.name == "tokenized" for part in training) and tokenizer.eos_token_id in special_ids:
+        stops.add(tokenizer.eos_token_id)
+    return PreparedData(
+        train=train,
+        eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
+        fingerprint=fingerprint.hexdigest(),
+        summary=summarize(parts, template, max_length, data.streaming, notes),
+        stop_token_ids=sorted(stop for stop in stops if stop is not None),
+        trained_special_ids=special_ids,
+    )
 
 
 def dump_examples(prepared: PreparedData, path: str | Path) -> int:
     """Write each training example as a JSON line, in source order, and return how many there are."""
-    raise NotImplementedError
+    if Path(path).is_dir():
+        raise UserError(f"--dump {path} is a folder. Name a file.")
+    count = 0
+    with atomic(path) as draft, draft.open("w") as file:
+        for row in prepared.train:
+            file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in ("input_ids", "labels")}) + "\n")
+            count += 1
+    return count
+
+
+def _open(data: DataArguments, cache_dir: str | None, root: Path, notes: list[str]) -> list[Feed]:
+    feeds: list[Feed] = []
+    for for_eval, sources in ((False, data.sources), (True, data.eval_sources)):
+        for source in sources:
+            if for_eval and source.weight != 1:
+                raise UserError(f'{source.path}: "weight" has no meaning in eval_dataset. Remove it.')
+            # A name labels a metric, so it is short, and unlike the others.
+            name = stem = "-".join(filter(None, [Path(source.path).name or "data", source.name, source.split]))
+            for number in itertools.count(2):
+                if all(feed.name != name for feed in feeds):
+                    break
+                name = f"{stem}-{number}"
+            files = find_files(
+                source, for_eval=for_eval, streaming=data.streaming, cache_dir=cache_dir, root=root, notes=notes
+            )
+            feeds.append(Feed(name, source, files, for_eval))
+    return feeds
+
+
+def _tokenize(feed: Feed, data: DataArguments, encoder: Encoder, root: Path, settings: str) -> Selection:
+    limit = None
+    if data.streaming:
+        limit = data.eval_subset if feed.for_eval else max(STREAM_HEAD, 2 * int(data.eval_size or 0))
+
+    def fill(notes: list[str]) -> Iterator[list[Encoded]]:
+        count = 0
+        with tqdm(desc=f"Tokenizing {feed.name}", unit=" rows", delay=2, leave=False, disable=None) as bar:
+            for chunk in encoder.encode_all(itertools.islice(feed.rows(notes), limit), feed.shape):
+                yield chunk
+                bar.update(len(chunk))
+                count += len(chunk)
+                if limit and count >= limit:  # One piece of a text file is many rows.
+                    return
+
+    # Pythia's runs of spaces are added tokens too.
+    special_ids = [number for token, number in encoder.added.items() if token.strip()]
+    if data.streaming:
+        return Selection(feed, tokens_in_memory(fill, special_ids))
+    files = [(file.name, file.identity) for file in feed.files]
+    key = key_of(code_version(), settings, files, feed.source.format, feed.source.columns)
+    return Selection(feed, cached_tokens(root / key, fill, special_ids))

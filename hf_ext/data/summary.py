@@ -29,7 +29,7 @@ class SourceSummary:
     cut: int  # rows that were longer than max_length and lost their end
     dropped: int  # rows with nothing to train on
     dropped_at: list[str]  # the first few of those, such as "train.jsonl line 7"
-    duplicates: int  # rows whose tokens equal an earlier row's; they are kept
+    duplicates: int  # rows with the content of an earlier row; they are kept
     reasoning_removed: int  # earlier answers whose reasoning the template leaves out
 
 

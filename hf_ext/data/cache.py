@@ -1,0 +1,123 @@
+"""A source's tokens as an Arrow file, memory-mapped by `datasets`, that appears whole or not at all."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from hf_ext.data.encode import Encoded
+from hf_ext.outputs.atomic import atomic
+
+SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
+ROW = np.dtype([("key", "u8"), ("length", "i4"), ("examples", "i4"), ("cut", "?")])
+EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
+PLACES_SHOWN = 5
+
+
+@dataclass
+class Findings:
+    dropped_at: list[str] = field(default_factory=list)
+    stops: list[str] = field(default_factory=list)
+    special_ids: list[int] = field(default_factory=list)
+    reasoning_removed: int = 0
+    notes: list[str] = field(default_factory=list)
+    size: int = 0  # of the Arrow file
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Every row of a source, before any split or subset."""
+
+    dataset: datasets.Dataset
+    rows: np.ndarray  # of ROW
+    examples: np.ndarray  # of EXAMPLE; a row's examples follow one another
+    findings: Findings
+
+
+Fill = Callable[[list[str]], Iterable[list[Encoded]]]  # gives the chunks, and adds to the list of notes
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    root = Path(cache_dir or os.environ.get("HF_DATASETS_CACHE") or datasets.config.HF_DATASETS_CACHE).expanduser()
+    (root / "hf_ext").mkdir(parents=True, exist_ok=True)
+    return root / "hf_ext"
+
+
+def key_of(*parts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def code_version() -> str:
+    """Any change to the code that prepares data starts a new cache, with no number to remember to raise."""
+    return key_of([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+def cached_tokens(folder: Path, fill: Fill, special_ids: list[int]) -> Tokens:
+    """One process fills the folder while the others wait on a file lock, which has no timeout and dies with it."""
+    with FileLock(folder.with_suffix(".lock")):
+        if tokens := _load(folder):
+            return tokens
+        with atomic(folder) as draft:
+            draft.mkdir()
+            with (draft / "tokens.arrow").open("wb") as file:
+                rows, examples, findings = _write(file, fill, special_ids)
+                findings.size = file.tell()
+            np.save(draft / "rows.npy", rows)
+            np.save(draft / "examples.npy", examples)
+            (draft / "findings.json").write_text(json.dumps(asdict(findings)))
+    return Tokens(datasets.Dataset.from_file(str(folder / "tokens.arrow")), rows, examples, findings)
+
+
+def tokens_in_memory(fill: Fill, special_ids: list[int]) -> Tokens:
+    sink = pa.BufferOutputStream()
+    rows, examples, findings = _write(sink, fill, special_ids)
+    return Tokens(datasets.Dataset.from_buffer(sink.getvalue()), rows, examples, findings)
+
+
+def _load(folder: Path) -> Tokens | None:
+    try:
+        findings = Findings(**json.loads((folder / "findings.json").read_bytes()))
+        if (folder / "tokens.arrow").stat().st_size != findings.size:
+            return None
+        dataset = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
+        return Tokens(dataset, np.load(folder / "rows.npy"), np.load(folder / "examples.npy"), findings)
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, np.ndarray, Findings]:
+    findings = Findings()
+    rows, examples = [np.empty(0, ROW)], [np.empty(0, EXAMPLE)]
+    stops: set[str] = set()
+    specials: set[int] = set()
+    with pa.ipc.new_stream(sink, SCHEMA) as writer:
+        for chunk in fill(findings.notes):
+            rows.append(np.array([(row.key, row.length, len(row.examples), row.cut) for row in chunk], ROW))
+            findings.dropped_at += [row.place for row in chunk if not row.examples]
+            del findings.dropped_at[PLACES_SHOWN:]
+            findings.reasoning_removed += sum(row.reasoning_removed for row in chunk)
+            stops.update(*(row.stops for row in chunk))
+            pairs = [pair for row in chunk for pair in row.examples]
+            if not pairs:
+                continue
+            ids, labels = (np.concatenate(column) for column in zip(*pairs, strict=True))
+            counts = np.empty(len(pairs), EXAMPLE)
+            counts["length"] = [len(pair[0]) for pair in pairs]
+            offsets = np.concatenate([[0], counts["length"].cumsum()]).astype(np.int32)
+            trained = labels != -100
+            trained[offsets[:-1]] = False  # Nothing predicts an example's first token.
+            counts["trained"] = np.add.reduceat(trained, offsets[:-1], dtype=np.int32)
+            examples.append(counts)
+            specials.update(np.unique(ids[np.isin(ids, special_ids)]).tolist())
+            lists = [pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)]
+            writer.write_batch(pa.record_batch([*lists, pa.array(counts["length"])], schema=SCHEMA))
+    findings.stops, findings.special_ids = sorted(stops), sorted(specials)
+    return np.concatenate(rows), np.concatenate(examples), findings

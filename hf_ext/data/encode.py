@@ -1,0 +1,239 @@
+"""Rows to examples: token ids and labels of at most max_length."""
+
+import bisect
+import json
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from tokenizers import Tokenizer
+
+from hf_ext.data.conversation import Conversation
+from hf_ext.data.readers import MAX_ROW_CHARS, TOO_LONG, Row, RowError
+from hf_ext.data.shapes import Shape, Tokenized
+from hf_ext.data.spans import Rendered, Renderer
+from hf_ext.data.templates import adds_bos, input_separator
+from hf_ext.errors import UserError
+
+CHUNK_ROWS = 256
+CHUNK_CHARS = 1_000_000
+
+
+class Encoded(NamedTuple):
+    """One row of the data. Each window of a text file counts as a row."""
+
+    place: str
+    key: int  # a hash of the content, the same under any tokenizer and template; 0 for a row with nothing in it
+    length: int  # before any cut
+    examples: list[tuple[np.ndarray, np.ndarray]]  # (input_ids, labels); none when the row is dropped
+    cut: bool = False
+    stops: frozenset[str] | set[str] = frozenset()
+    reasoning_removed: int = 0
+
+
+@dataclass
+class Encoder:
+    tokenizer: Any
+    max_length: int
+    train_on: str
+    processes: int | None = None
+
+    def __post_init__(self) -> None:
+        self.bos = [self.tokenizer.bos_token_id] if adds_bos(self.tokenizer) else []
+        self.separator = input_separator(self.tokenizer)
+        self.added = self.tokenizer.get_added_vocab()
+        self.added_ids = set(self.added.values())
+        self.vocabulary = len(self.tokenizer)
+        # Taken after the call in adds_bos, which clears any padding and truncation that an earlier call left set.
+        self.definition: str = self.tokenizer.backend_tokenizer.to_str()
+
+    @property
+    def settings(self) -> list[Any]:
+        """All that decides a row's tokens."""
+        tokenizer = self.tokenizer
+        roles = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.split_special_tokens]
+        return [self.definition, tokenizer.chat_template, roles, self.max_length, self.train_on]
+
+    @cached_property
+    def backend(self) -> Tokenizer:
+        """A copy, since a stream goes on encoding while others pad and truncate with the original."""
+        backend = Tokenizer.from_str(self.definition)
+        backend.encode_special_tokens = self.tokenizer.split_special_tokens
+        return backend
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer)
+
+    def encode_all(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[Encoded]]:
+        """Chunks in order, a few at a time. With two threads, one renders while the other is in the tokenizer."""
+        workers = self.processes or 2
+        pool: Executor = ThreadPoolExecutor(workers)
+        encode = self.encode
+        if self.processes and self.processes > 1:
+            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (self,))
+            encode = _encode_in_worker
+        with pool:
+            pending: deque[Future[list[Encoded]]] = deque()
+            for chunk in _chunks(rows):
+                pending.append(pool.submit(encode, chunk, shape))
+                if len(pending) > workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def encode(self, rows: list[Row], shape: Shape) -> list[Encoded]:
+        items = []
+        try:
+            for row in rows:
+                items.append(self._item(row, shape))
+            texts = [item.text if isinstance(item, Rendered) else item for _, item in items]
+            tokenize = self.backend.encode_batch if shape.is_chat else self.backend.encode_batch_fast
+            encodings = iter(tokenize([text for text in texts if isinstance(text, str)], add_special_tokens=False))
+            encoded = []
+            for row, (key, item) in zip(rows, items, strict=True):
+                if item is None:
+                    encoded.append(Encoded(row.place, 0, 0, []))
+                elif isinstance(item, Tokenized):
+                    encoded.append(self._cut(row, key, item.input_ids, item.labels))
+                elif isinstance(item, str):
+                    encoded += self._windows(row, key, next(encodings).ids)
+                else:
+                    whole = self._cut(row, key, *self._mask(item, next(encodings)))
+                    encoded.append(whole._replace(stops=item.stops, reasoning_removed=item.reasoning_removed))
+        except RowError as error:
+            raise UserError(f"{row.place}: {error}") from None
+        return encoded
+
+    def _item(self, row: Row, shape: Shape) -> tuple[int, Rendered | Tokenized | str | None]:
+        """The row's key and what to tokenize, or None if it has nothing to train on."""
+        item = shape.parse(row.values, self.separator)
+        if isinstance(item, Tokenized):
+            for name, ids in (("input_ids", item.input_ids), ("labels", item.labels[item.labels != -100])):
+                if len(bad := ids[(ids < 0) | (ids >= self.vocabulary)]):
+                    raise RowError(
+                        f'"{name}" holds {bad[0]}, but the tokenizer has {self.vocabulary:,} tokens. '
+                        "Use the tokenizer that made this data."
+                    )
+            return _key(item.input_ids.tobytes()), item if (item.labels[1:] != -100).any() else None
+        if isinstance(item, str):
+            if self.tokenizer.eos_token_id is None:
+                raise UserError("The tokenizer has no EOS token to end a text with. Set tokenizer_name_or_path.")
+            return _key(_utf8(item).strip()), item if item.strip() or row.piece else None
+        if self.train_on == "last_answer":
+            last = max((i for i, message in enumerate(item.messages) if message["role"] == "assistant"), default=-1)
+            item = replace(item, answers=[index for index in item.answers if index == last])
+        if not item.answers and not (self.train_on == "all" and item.messages):
+            return 0, None
+        rendered = self.renderer.render(item)
+        _utf8(rendered.text)
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            self._check_sanitized(item)
+        return _key(self._content(item).encode(errors="replace")), rendered
+
+    def _content(self, conversation: Conversation) -> str:
+        parts = [json.dumps(conversation.tools, default=str)] if conversation.tools else []
+        for message in conversation.messages:
+            parts += [message["role"], message.get("content", "").strip().replace(self.separator, "\n\n")]
+            parts += [str(call["function"]) for call in message.get("tool_calls", ())]
+        return "\0".join(parts)
+
+    def _check_sanitized(self, conversation: Conversation) -> None:
+        """Such a tokenizer spells out control tokens in a message, and gives no offsets when it does."""
+        content = self._content(conversation)
+        if token := next((token for token in self.tokenizer.all_special_tokens if token in content), None):
+            raise RowError(f"a message holds {token}, which this tokenizer does not allow in text. Remove it.")
+
+    def _mask(self, rendered: Rendered, encoding: Any) -> tuple[np.ndarray, np.ndarray]:
+        """A token is trained when its characters overlap an answer's."""
+        ids = np.array(encoding.ids, dtype=np.int32)
+        if self.train_on == "all":
+            return ids, ids
+        labels = np.full(len(ids), -100, dtype=np.int32)
+        offsets = encoding.offsets
+        for start, end in rendered.spans:
+            first = bisect.bisect_right(offsets, start, key=itemgetter(1))
+            if offsets[first][0] < start and ids[first] in self.added_ids and rendered.text[offsets[first][0]] != " ":
+                first += 1  # A header token that swallows the whitespace after it.
+            stop = bisect.bisect_left(offsets, end, key=itemgetter(0))
+            labels[first:stop] = ids[first:stop]
+        return ids, labels
+
+    def _cut(self, row: Row, key: int, ids: np.ndarray, labels: np.ndarray) -> Encoded:
+        kept = ids[: self.max_length], labels[: self.max_length]
+        if not (kept[1][1:] != -100).any():
+            return Encoded(row.place, key, len(ids), [])
+        return Encoded(row.place, key, len(ids), [kept], cut=len(ids) > self.max_length)
+
+    def _windows(self, row: Row, key: int, tokens: list[int]) -> list[Encoded]:
+        first, last = row.piece or (True, True)
+        bos = self.bos if first and tokens[:1] != self.bos else []
+        eos = [self.tokenizer.eos_token_id] if last and tokens[-1:] != [self.tokenizer.eos_token_id] else []
+        ids = np.array(bos + tokens + eos, dtype=np.int32)
+        cuts = list(range(self.max_length, len(ids), self.max_length))
+        if cuts and cuts[-1] == len(ids) - 1 and self.max_length > 2:
+            cuts[-1] -= 1  # A window of one token predicts nothing.
+        windows = [(window, window) for window in np.split(ids, cuts)]
+        stops = {self.tokenizer.eos_token}
+        if row.piece:
+            return [Encoded(row.place, _key(w[0].tobytes()), len(w[0]), [w], stops=stops) for w in windows]
+        return [Encoded(row.place, key, len(ids), windows, stops=stops)]
+
+
+def _key(content: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(content) or 1
+
+
+def _utf8(text: str) -> bytes:
+    if len(text) > MAX_ROW_CHARS:
+        raise RowError(TOO_LONG)
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise RowError(f"the text holds {half}, which is half of a character. Mend or remove it.") from None
+
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += row.size
+        if len(chunk) == CHUNK_ROWS or size >= CHUNK_CHARS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+_worker: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _worker
+    _worker = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def leave_with_parent() -> None:
+        # An orphan would keep the cache's lock, which it inherited, for ever.
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _encode_in_worker(rows: list[Row], shape: Shape) -> list[Encoded]:
+    return _worker.encode(rows, shape)

@@ -1,0 +1,74 @@
+"""The files of a Hub data set, pinned to one commit. Its rows go through the same readers as local files."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TypeVar
+
+import httpx2
+import psutil
+from filelock import FileLock
+from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
+from huggingface_hub.errors import HFValidationError
+
+from hf_ext.console import say
+from hf_ext.data.cache import key_of
+from hf_ext.errors import RunError, UserError
+from hf_ext.outputs.atomic import write_text
+from hf_ext.retry import describe, is_transient, with_retries
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    repo_id: str
+    commit: str
+    files: list[str]
+    cache_dir: str | None
+    lock: Path
+
+    @classmethod
+    def resolve(cls, repo_id: str, revision: str | None, cache_dir: str | None, root: Path) -> "HubRepo":
+        """One process of a launch asks the Hub, and the others read its answer. So does a launch without a network."""
+        saved = root / f"hub-{key_of(constants.ENDPOINT, repo_id, revision)}.json"
+        lock = saved.with_suffix(".lock")
+        with FileLock(lock):
+            several = int(os.environ.get("WORLD_SIZE", "1")) > 1
+            fresh = several and saved.exists() and saved.stat().st_mtime >= psutil.Process().create_time()
+            if not fresh and not (saved.exists() and constants.HF_HUB_OFFLINE):
+                try:
+                    info = _ask(lambda: HfApi().dataset_info(repo_id, revision=revision, timeout=30), repo_id)
+                    write_text(saved, json.dumps([info.sha, [file.rfilename for file in info.siblings or []]]))
+                except RunError as error:
+                    if isinstance(error, UserError) or not saved.exists():
+                        raise
+                    say(f"{error} Using the commit that was downloaded earlier.")
+                    saved.touch()
+            commit, files = json.loads(saved.read_bytes())
+        return cls(repo_id, commit, files, cache_dir, lock)
+
+    def download(self, name: str) -> Path:
+        # A file of a known commit that is in the cache costs no request, so the lock makes it one download for all.
+        with FileLock(self.lock):
+            where = {"repo_type": "dataset", "revision": self.commit, "cache_dir": self.cache_dir}
+            return Path(_ask(lambda: hf_hub_download(self.repo_id, name, **where), self.repo_id))  # type: ignore[call-overload]
+
+    def stream(self, name: str) -> IO[bytes]:
+        """Read by range requests, each of which the client retries; nothing is written to disk."""
+        path = f"datasets/{self.repo_id}@{self.commit}/{name}"
+        return _ask(lambda: HfFileSystem().open(path, "rb"), self.repo_id)
+
+
+def _ask(call: Callable[[], T], repo_id: str) -> T:
+    try:
+        return with_retries(call, f"Downloading {repo_id}")
+    except (OSError, httpx2.HTTPError, HFValidationError) as error:
+        if is_transient(error):
+            raise RunError(f"Could not download {repo_id} ({describe(error)}).") from error
+        raise UserError(
+            f'"{repo_id}" is no file or folder, and the Hub does not give it as a data set ({describe(error)}). '
+            "Check the name and the revision; a private or gated one needs `hf auth login`."
+        ) from error

@@ -1,0 +1,161 @@
+"""The rows of each source that a run uses, and the account of them."""
+
+from dataclasses import dataclass, field
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.table import InMemoryTable, concat_tables
+
+from hf_ext.data import mix
+from hf_ext.data.cache import Tokens
+from hf_ext.data.feed import Feed
+from hf_ext.data.summary import DataSummary, Lengths, SourceSummary
+from hf_ext.errors import UserError
+from hf_ext.recipe.arguments import DataArguments
+
+HISTOGRAM_BINS = 10
+
+
+@dataclass
+class Selection:
+    feed: Feed
+    tokens: Tokens
+    train_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    eval_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def examples_of(self, rows: np.ndarray) -> np.ndarray:
+        counts = self.tokens.rows["examples"].astype(np.int64)
+        starts, own = (counts.cumsum() - counts)[rows], counts[rows]
+        return np.repeat(starts - (own.cumsum() - own), own) + np.arange(own.sum())
+
+    def eval_set(self) -> datasets.Dataset:
+        return self.tokens.dataset.select(self.examples_of(self.eval_rows), keep_in_memory=True)
+
+
+def check_enough_left(part: Selection, max_length: int) -> None:
+    rows = part.tokens.rows
+    dropped = rows["examples"] == 0
+    if dropped.sum() * 2 <= len(rows):
+        return
+    empty = rows["key"] == 0
+    if empty.sum() * 2 < dropped.sum():
+        enough = np.percentile(rows["length"][~empty], 99, method="higher")
+        raise UserError(
+            f"{part.feed.name}: max_length {max_length} leaves no answer tokens in {(dropped & ~empty).sum():,} of "
+            f"{len(rows):,} examples. {enough} would keep 99% of them whole."
+        )
+    raise UserError(
+        f"{part.feed.name}: {empty.sum():,} of {len(rows):,} rows have nothing to train on, such as "
+        f'{part.tokens.findings.dropped_at[0]}. Check that the answers are there, and that "columns" names them.'
+    )
+
+
+def select(parts: list[Selection], data: DataArguments, seed: int) -> np.ndarray:
+    """Fill in the rows by fraction, held-out split, weights and subsets, in that order. Returns the keys held out."""
+    training = [part for part in parts if not part.feed.for_eval]
+    # A stream applies its fraction, weights and subset as it is read.
+    fraction = 1 if data.streaming else data.data_fraction
+    for part in training:
+        rows = mix.fraction_of(len(part.tokens.rows), fraction, seed)
+        part.train_rows = rows[part.tokens.rows["key"][rows] != 0]
+    # Rows that max_length drops take part in the draw, so that the split is the same at any length.
+    keys = [part.tokens.rows["key"][part.train_rows] for part in training]
+    count = 0 if data.eval_sources else mix.held_out_count(sum(map(len, keys)), data.eval_size)
+    held_out = mix.held_out_keys(keys, count, seed)
+
+    for part in parts:
+        rows = np.arange(len(part.tokens.rows)) if part.feed.for_eval else part.train_rows
+        rows = rows[part.tokens.rows["examples"][rows] > 0]
+        held = np.isin(part.tokens.rows["key"][rows], held_out) | part.feed.for_eval
+        part.eval_rows = rows[held]
+        part.train_rows = mix.weighted(rows[~held], 1 if data.streaming else part.feed.source.weight, seed)
+        if not part.feed.for_eval and not len(part.train_rows):
+            raise UserError(f"{part.feed.name} has no rows left to train on. Raise data_fraction or lower eval_size.")
+    train_rows = mix.subset([part.train_rows for part in parts], data.train_subset, seed)
+    eval_rows = mix.subset([part.eval_rows for part in parts], data.eval_subset, seed)
+    for part, train, held in zip(parts, train_rows, eval_rows, strict=True):
+        part.train_rows, part.eval_rows = train, held
+    return held_out
+
+
+def training_set(parts: list[Selection], fingerprint: str) -> datasets.Dataset:
+    """A view of the memory-mapped tokens. `Dataset.select` would visit every row number in Python."""
+    starts = np.cumsum([0, *(len(part.tokens.examples) for part in parts)])
+    indices = np.concatenate([part.examples_of(part.train_rows) + starts[i] for i, part in enumerate(parts)])
+    return datasets.Dataset(
+        concat_tables([part.tokens.dataset.data for part in parts]),
+        indices_table=InMemoryTable(pa.table({"indices": indices.astype(np.uint64)})),
+        fingerprint=fingerprint,
+    )
+
+
+def summarize(
+    parts: list[Selection], template: str | None, max_length: int, streaming: bool, notes: list[str]
+) -> DataSummary:
+    counts = [part.tokens.examples[part.examples_of(part.train_rows)] for part in parts]
+    sources = [_source_summary(part, own) for part, own in zip(parts, counts, strict=True)]
+    for part, source in zip(parts, sources, strict=True):
+        notes = notes + part.tokens.findings.notes + _notes(source, max_length, streaming)
+    overlap = 0
+    if given := [part.tokens.rows["key"][part.eval_rows] for part in parts if part.feed.for_eval]:
+        trained = np.concatenate([part.tokens.rows["key"][part.train_rows] for part in parts])
+        if overlap := int(np.isin(np.concatenate(given), trained).sum()):
+            notes.append(f"{_rows(overlap)} of eval_dataset also in the training data: the held-out loss will flatter.")
+    return DataSummary(
+        sources=sources,
+        template=template,
+        max_length=max_length,
+        streaming=streaming,
+        examples=sum(source.examples for source in sources),
+        eval_examples=sum(source.eval_examples for source in sources),
+        tokens=sum(source.tokens for source in sources),
+        trained_tokens=sum(source.trained_tokens for source in sources),
+        lengths=_lengths(np.concatenate([own["length"] for own in counts])),
+        eval_overlap=overlap,
+        notes=notes,
+    )
+
+
+def _source_summary(part: Selection, counts: np.ndarray) -> SourceSummary:
+    rows = part.tokens.rows
+    keys = np.sort(rows["key"][rows["key"] != 0])
+    return SourceSummary(
+        name=part.feed.name,
+        shape=part.feed.shape.name,
+        weight=part.feed.source.weight,
+        rows=len(rows),
+        examples=len(counts),
+        eval_examples=int(rows["examples"][part.eval_rows].sum()),
+        tokens=int(counts["length"].sum()),
+        trained_tokens=int(counts["trained"].sum()),
+        cut=int(rows["cut"].sum()),
+        dropped=int((rows["examples"] == 0).sum()),
+        dropped_at=part.tokens.findings.dropped_at,
+        duplicates=int((keys[1:] == keys[:-1]).sum()),
+        reasoning_removed=part.tokens.findings.reasoning_removed,
+    )
+
+
+def _notes(source: SourceSummary, max_length: int, streaming: bool) -> list[str]:
+    places = ", ".join(source.dropped_at) + (", ..." if source.dropped > len(source.dropped_at) else "")
+    lines = [
+        (source.cut, f"{_rows(source.cut)} cut at max_length {max_length}"),
+        (source.dropped, f"{_rows(source.dropped)} dropped, with nothing to train on within max_length: {places}"),
+        (source.duplicates, f"{_rows(source.duplicates)} the same as an earlier row, and kept"),
+        (source.reasoning_removed, f"earlier answers whose reasoning the template removes: {source.reasoning_removed}"),
+    ]
+    name = f"{source.name} (first {_rows(source.rows)})" if streaming else source.name
+    return [f"{name}: {line}." for count, line in lines if count]
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _lengths(lengths: np.ndarray) -> Lengths:
+    shortest, median, p99, longest = np.percentile(lengths, [0, 50, 99, 100], method="higher").tolist()
+    width = -(-longest // HISTOGRAM_BINS)
+    counts = np.bincount((lengths - 1) // width).tolist()
+    histogram = [(width * (i + 1), count) for i, count in enumerate(counts)]
+    return Lengths(shortest=shortest, median=median, p99=p99, longest=longest, histogram=histogram)

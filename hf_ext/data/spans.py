@@ -1,0 +1,264 @@
+"""Where the answers are in a rendered conversation, for any chat template.
+
+A conversation is rendered twice: as it is, and with a numbered marker at each end of each message. If the two are
+the same text once the markers are taken out, the markers show where each message went and which were left out.
+Nothing is searched for, so text that repeats or that looks like the template's own cannot mislead.
+"""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from hf_ext.data.conversation import Conversation, Message
+from hf_ext.data.readers import RowError
+from hf_ext.errors import UserError
+
+MARKER = re.compile(r"zq7c1e9f(\d+)x")
+REASONING = re.compile(r"(\s*(?:<think>)?\s*)((?:(?!<think>).)*?)</think>", re.DOTALL)
+OTHER_TEMPLATE = 'Set "chat_template" to a template that can, or change the row.'
+Tools = list[dict[str, Any]] | None
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]  # for each answer: from the end of its header to the end of its end-of-turn token
+    stops: set[str]  # the end-of-turn tokens at which generation should stop
+    reasoning_removed: int
+
+
+@dataclass
+class Marked:
+    """Messages with markers in them. Marker n stands in the message and part `owners[n]`."""
+
+    messages: list[Message] = field(default_factory=list)
+    owners: list[tuple[int, str]] = field(default_factory=list)
+
+    def add(self, message: Message) -> None:
+        message = dict(message)
+        if message.get("reasoning_content", "").strip():
+            message["reasoning_content"] = self._open(message["reasoning_content"], "reasoning")
+        content = message.get("content", "")
+        thought = ""
+        if message["role"] == "assistant" and "</think>" in content and (match := REASONING.match(content)):
+            thought, content = match[0], content[match.end() :]
+            if match[2]:
+                thought = match[1] + self._marker("reasoning") + thought[match.end(1) :]
+        if content.strip() or "tool_calls" not in message:
+            core = content.rstrip()
+            content = self._open(core, "text") + self._marker("text") + content[len(core) :]
+        if "content" in message:
+            message["content"] = thought + content
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                {**call, "function": {**call["function"], "name": self._open(call["function"]["name"], "tool call")}}
+                for call in calls
+            ]
+        self.messages.append(message)
+
+    def _marker(self, part: str) -> str:
+        self.owners.append((len(self.messages), part))
+        return f"zq7c1e9f{len(self.owners) - 1}x"
+
+    def _open(self, text: str, part: str) -> str:
+        """Inside any leading whitespace, which a template may trim."""
+        core = text.lstrip()
+        return text[: len(text) - len(core)] + self._marker(part) + core
+
+
+def _marked(messages: list[Message], system_too: bool = True) -> Marked:
+    marked = Marked()
+    for message in messages:
+        if system_too or message["role"] != "system":
+            marked.add(message)
+        else:
+            marked.messages.append(message)
+    return marked
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._headers: dict[str, int] = {}
+        odd = [token for token in tokenizer.all_special_tokens if not re.fullmatch(r"<[^<>\s]+>", token)]
+        self._tag = re.compile("|".join([r"<[^<>\s]+>", r"\[/?[A-Z_]{3,}\]", *map(re.escape, odd)]))
+        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+        try:
+            self.ends = self._find_ends([question, answer], [question, answer], None)
+        except RowError as error:
+            raise UserError(f"With a plain question and answer, {error}") from None
+
+    def render(self, conversation: Conversation) -> Rendered:
+        messages, text = self._render_calls(conversation.messages, conversation.tools)
+        if conversation.tools and not self._shows_tools:
+            raise RowError(f"the chat template cannot show the row's tools. {OTHER_TEMPLATE}")
+        marked, positions = self._locate(messages, conversation.tools, text)
+        first = dict(reversed(positions))  # A call's name may come again, above its result.
+        removed = 0
+        for number, (index, part) in enumerate(marked.owners):
+            if number not in first:
+                if part != "reasoning" or index == len(messages) - 1:
+                    where = f"message {index + 1} ({messages[index]['role']})"
+                    raise RowError(f"the chat template cannot show the {part} of {where}. {OTHER_TEMPLATE}")
+                removed += 1
+
+        found: dict[int, list[int]] = {}  # for each message, the places of its markers in `positions`
+        for order, (number, position) in enumerate(positions):
+            if first[number] == position:
+                found.setdefault(marked.owners[number][0], []).append(order)
+        bounds = [position for _, position in positions] + [len(text)]
+        spans, stops = [], set()
+        for index in conversation.answers:
+            begin, last = found[index][0], found[index][-1]
+            if last - begin + 1 != len(found[index]):
+                raise RowError(f"the chat template cannot keep message {index + 1} in one piece. {OTHER_TEMPLATE}")
+            gap = bounds[begin - 1] if begin else 0
+            start = gap + self._header(text[gap : bounds[begin]], marked.messages[:index], conversation.tools)
+            end, stop = self._end(text, bounds[last], bounds[last + 1], messages[index])
+            spans.append((start, end))
+            if stop and (index == len(messages) - 1 or "tool_calls" in messages[index] or len(self.ends) == 1):
+                stops.add(stop)
+        return Rendered(text, spans, stops, removed)
+
+    def _apply(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and fails in any way that Python can.
+            raise RowError(f"the chat template cannot render the conversation ({error}). {OTHER_TEMPLATE}") from None
+
+    def _render_calls(self, messages: list[Message], tools: Tools) -> tuple[list[Message], str]:
+        """Templates disagree on how a tool call is written, so each spelling is tried."""
+        try:
+            return messages, self._apply(messages, tools)
+        except RowError as error:
+            if any("tool_calls" in message for message in messages):
+                for spelling in range(3):
+                    respelled = _respell_calls(messages, new_ids=spelling == 1, as_text=spelling == 2)
+                    try:
+                        return respelled, self._apply(respelled, tools)
+                    except RowError:
+                        continue
+            raise error
+
+    def _locate(self, messages: list[Message], tools: Tools, text: str) -> tuple[Marked, list[tuple[int, int]]]:
+        """(marker, position in `text`) for every marker in the order rendered."""
+        # A template may act on a system message that is empty or ends in a switch such as /no_think.
+        for system_too in (True, False):
+            marked = _marked(messages, system_too)
+            pieces = MARKER.split(self._apply(marked.messages, tools))
+            if "".join(pieces[::2]) == text:
+                positions, position = [], 0
+                for before, number in zip(pieces[::2], pieces[1::2], strict=False):
+                    position += len(before)
+                    positions.append((int(number), position))
+                return marked, positions
+        raise RowError(f"the chat template rewrites the text, and cannot show where the answers are. {OTHER_TEMPLATE}")
+
+    def _header(self, gap: str, before: list[Message], tools: Tools) -> int:
+        """How much of the text before an answer the model is given when it is asked for that answer."""
+        if not before:
+            return len(gap)
+        if (length := self._headers.get(gap)) is None:
+            prompt = self._apply(before, tools, prompt=True)
+            if prompt == self._apply(before, tools):  # No generation prompt: the header is all before a plain answer.
+                prompt = self._apply([*before, {"role": "assistant", "content": "zq7c1e9fy"}], tools)
+                prompt = prompt.partition("zq7c1e9fy")[0]
+            length = len(_shared_start(gap, MARKER.split(prompt)[-1]))
+            if len(self._headers) < 10_000 and len(gap) < 1000:
+                self._headers[gap] = length
+        return length
+
+    def _end(self, text: str, start: int, limit: int, message: Message) -> tuple[int, str | None]:
+        """The first end-of-turn token after an answer's last marker, other than those in a call's arguments."""
+        calls = message.get("tool_calls")
+        ends = self._call_ends if calls else self.ends
+        arguments = json.dumps(calls[-1]["function"]["arguments"], ensure_ascii=False, default=str) if calls else ""
+        matches = [match for match in self._tag.finditer(text, start, limit) if match[0] in ends]
+        if matches := matches[sum(map(arguments.count, ends)) :]:
+            return matches[0].end(), matches[0][0]
+        if calls or limit == len(text):
+            raise RowError(f"the chat template cannot end this answer with {' or '.join(ends)}. {OTHER_TEMPLATE}")
+        return start, None  # The template runs this answer into the next message.
+
+    def _find_ends(self, turn: list[Message], following: list[Message], tools: Tools) -> list[str]:
+        """The end-of-turn token: the last tag that follows an answer both at the end of a conversation and inside."""
+        turn, _ = self._render_calls(turn, tools)
+        whole, _ = self._render_calls(turn + following, tools)
+        marked = _marked(turn)
+        number = str(len(marked.owners) - 1)
+
+        def after(messages: list[Message]) -> str:
+            pieces = MARKER.split(self._apply(messages, tools))
+            if number not in pieces[1::2]:
+                what = "tool calls" if tools else "the answer"
+                raise RowError(f"the chat template cannot show {what}. {OTHER_TEMPLATE}")
+            return pieces[2 * pieces[1::2].index(number) + 2]
+
+        final, inner = after(marked.messages), after(_marked(whole).messages)
+        if tools and "zq7c1e9fy" not in final:
+            raise RowError(f"the chat template cannot show the arguments of a tool call. {OTHER_TEMPLATE}")
+        shared = self._tag.findall(_shared_start(final, inner))
+        if tools:
+            return [tag for tag in shared if tag in self.ends][:1] or shared[-1:] or self.ends
+        if self.tokenizer.eos_token in shared:
+            return [self.tokenizer.eos_token]
+        if shared:
+            # Some templates end every conversation with the next answer's header.
+            always_prompts = self._apply(turn, tools, prompt=True) == self._apply(turn, tools)
+            return [shared[0 if always_prompts else -1]]
+        if not (closing := self._tag.search(final)):
+            raise RowError(
+                "the chat template writes no end-of-turn token, so the model would never learn to stop. "
+                'Set "chat_template" to chatml, or to a file with {{ eos_token }} after each answer.'
+            )
+        return list(dict.fromkeys(match[0] for match in (closing, self._tag.match(inner)) if match))
+
+    @cached_property
+    def _call_ends(self) -> list[str]:
+        function = {"name": "probe_tool", "arguments": {"key": "zq7c1e9fy"}}
+        call = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
+        result = {"role": "tool", "name": "probe_tool", "tool_call_id": "call00001", "content": "R"}
+        return self._find_ends([{"role": "user", "content": "Q"}, call], [result], _PROBE_TOOLS)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return "probe_tool" in self._apply([{"role": "user", "content": "Q"}], _PROBE_TOOLS, prompt=True)
+
+
+_PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "K"}}, "required": []}
+_PROBE_TOOLS = [
+    {"type": "function", "function": {"name": "probe_tool", "description": "D", "parameters": _PROBE_PARAMETERS}}
+]
+
+
+def _shared_start(one: str, other: str) -> str:
+    """The common prefix, short of any tag in which the two part ways."""
+    shared = os.path.commonprefix([one, other])
+    return shared if shared in (one, other) else re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
+
+
+def _respell_calls(messages: list[Message], new_ids: bool, as_text: bool) -> list[Message]:
+    """Give every message content, and on request Mistral's nine-character ids or the arguments as JSON text."""
+    respelled: list[Message] = []
+    waiting: list[tuple[str | None, str]] = []  # calls without a result yet: the id as written, and the new one
+    for message in messages:
+        message = {"content": "", **message}
+        if "tool_calls" in message:
+            message["tool_calls"] = calls = [{**call} for call in message["tool_calls"]]
+            waiting = [(call.get("id"), f"c{len(respelled):05}{n:03}") for n, call in enumerate(calls)]
+            for call, (_, new) in zip(calls, waiting, strict=True):
+                if new_ids:
+                    call["id"] = new
+                if as_text:
+                    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+                    call["function"] = {**call["function"], "arguments": arguments}
+        elif message["role"] == "tool" and new_ids and waiting:
+            answered = next((ids for ids in waiting if ids[0] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(answered)
+            message["tool_call_id"] = answered[1]
+        respelled.append(message)
+    return respelled
