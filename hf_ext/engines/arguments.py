@@ -43,7 +43,7 @@ def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Ma
     if settings.get("deepspeed") or any(word in settings.get("optim", "") for word in ("bit", "bnb", "paged")):
         import_bitsandbytes_offline()
     if settings.get("optim") == "adam_torch":
-        settings["optim"] = "adamw_torch"  # Trainer has no name for it: see optimizer_override.
+        settings["optim"] = "adamw_torch"  # optimizer_override replaces it
     if settings.get("fsdp") and device.type == "cpu":
         _allow_fsdp_on_cpu(settings)
     try:
@@ -84,12 +84,19 @@ def examples_per_step(recipe: Recipe, args: Any) -> int:
     return recipe.run.examples_per_step or args.train_batch_size * args.gradient_accumulation_steps * args.world_size
 
 
+class CoupledAdam(torch.optim.Adam):
+    """Adam with an L2 term in the gradient of every weight. Trainer's groups would spare biases and norms."""
+
+    def __init__(self, groups: Iterable[Mapping[str, Any]], **options: Any) -> None:
+        super().__init__([{"params": group["params"]} for group in groups], **options)
+
+
 def optimizer_override(recipe: Recipe, args: Any) -> tuple[type, dict[str, Any]] | None:
-    """Trainer's `optimizer_cls_and_kwargs`: for `adam_torch`, Adam with its decay coupled to the gradient."""
+    """Trainer's `optimizer_cls_and_kwargs`, for the one optimizer that it has no name for."""
     if recipe.training.get("optim") != "adam_torch":
         return None
-    betas = (args.adam_beta1, args.adam_beta2)
-    return torch.optim.Adam, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, "fused": True}
+    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    return CoupledAdam, {**options, "weight_decay": args.weight_decay, "fused": True}
 
 
 def _with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,9 +155,7 @@ def _drop_what_is_lacking(settings: dict[str, Any], device: torch.device) -> Non
     before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
     lacking = {
         "fp16": device.type == "cpu",
-        "fp16_full_eval": device.type == "cpu",
         "bf16": before_ampere,
-        "bf16_full_eval": before_ampere,
         "tf32": device.type != "cuda" or before_ampere,
     }
     here = "a CPU" if device.type == "cpu" else "this GPU"
@@ -177,4 +182,4 @@ def _agreed(dtype: torch.dtype) -> torch.dtype:
 def _allow_fsdp_on_cpu(settings: dict[str, Any]) -> None:
     """FSDP2 runs on gloo, but Accelerate silently uses DDP unless it believes that the ranks have accelerators."""
     PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
-    settings["accelerator_config"] = {**(settings.get("accelerator_config") or {}), "use_configured_state": True}
+    settings["accelerator_config"] = {"use_configured_state": True}

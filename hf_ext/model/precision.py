@@ -31,7 +31,7 @@ def native_dtypes(device: torch.device) -> list[torch.dtype]:
 
 
 def choose_precision(model: ModelArguments, rows: Iterable[Mapping[str, Any]], device: torch.device) -> torch.dtype:
-    """The compute type for a recipe that sets neither bf16 nor fp16. It depends on no timing and draws no random number."""
+    """The compute type for a recipe that sets neither bf16 nor fp16. No timing or random draw enters it."""
     if model.dtype == "bfloat16":
         return torch.bfloat16
     candidates = [torch.float16] if model.dtype == "float16" else native_dtypes(device)

@@ -9,7 +9,7 @@ from peft.utils.integrations import gather_params_ctx
 ROWS_AT_ONCE = 4096
 # As shares of the typical distance between a row and the mean of all rows.
 ZERO_NORM = 0.01
-DUPLICATE_DISTANCE = 0.15
+DUPLICATE_DISTANCE = 0.1  # SmolLM2-135M has <|im_end|> at 0.02 before instruction tuning, and at 0.2 after
 
 
 def token_tables(model: Any) -> list[torch.nn.Module]:
