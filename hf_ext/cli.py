@@ -1,0 +1,151 @@
+"""The `hf-ext` command. A subcommand imports what it needs once it is chosen, so that --help answers at once."""
+
+import argparse
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from hf_ext.errors import RunError, UserError
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["run"]:
+        return import_module("hf_ext.run").main(argv[1:])
+    try:
+        command, options = parse(argv)
+        if command == "recipes":
+            recipes(**options)
+        elif command == "report":
+            print(import_module("hf_ext.outputs.report").write_report(**options))
+        else:
+            _run_with_libraries(command, options)
+    except (RunError, OSError) as error:
+        print(error, file=sys.stderr)
+        return getattr(error, "exit_status", 1)
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def parse(argv: list[str]) -> tuple[str, dict]:
+    """The subcommand, and the keyword arguments of its function."""
+    parser = _parser()
+    parsed, rest = parser.parse_known_args(argv or ["--help"])
+    options = vars(parsed)
+    command = options.pop("command")
+    if command in ("run", "check"):
+        options["argv"] = rest
+    elif rest:
+        raise UserError(f"hf-ext {command} does not take {' '.join(rest)}. `hf-ext {command} --help` lists its flags.")
+    return command, options
+
+
+def recipes(name: str | None) -> None:
+    from hf_ext.recipe.catalog import bundled_recipes, bundled_text
+
+    if name:
+        print(bundled_text(name), end="")
+        return
+    described = bundled_recipes()
+    indent = max(map(len, described)) + 2
+    wrapper = textwrap.TextWrapper(max(shutil.get_terminal_size().columns, 60), subsequent_indent=" " * indent)
+    for name, description in described.items():
+        print(wrapper.fill(name.ljust(indent) + description))
+
+
+def _run_with_libraries(command: str, options: dict) -> None:
+    from hf_ext.runner.quiet import importing, quiet_libraries
+
+    module, function = {
+        "check": ("commands.check", "check"),
+        "eval": ("commands.evaluate", "evaluate"),
+        "chat": ("commands.chat", "chat"),
+        "merge": ("outputs.merge", "merge"),
+        "push": ("outputs.hub", "push"),
+    }[command]
+    with importing():
+        action = getattr(import_module(f"hf_ext.{module}"), function)
+    with quiet_libraries():
+        written = action(**options)
+    if written:
+        print(*written if isinstance(written, list) else [written], sep="\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-ext",
+        description="Train a language model from a short recipe.",
+        epilog="Start with: hf-ext check sft_qlora",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", title="commands")
+
+    def command(name: str, about: str, usage: str | None = None, folder: bool = False) -> Callable[..., object]:
+        description = f"{about[0].upper()}{about[1:]}."
+        own = commands.add_parser(name, help=about, description=description, usage=usage, allow_abbrev=False)
+        if folder:
+            own.add_argument("output_dir", metavar="OUTPUT_DIR", type=_run_folder, help="a finished run's folder")
+        return own.add_argument
+
+    command("run", "train from a recipe")
+
+    usage = "hf-ext check [RECIPE] [--key value ...] [--json] [--dump FILE] [--gpus N]"
+    add = command("check", "show what a run would do, without loading weights", usage)
+    add("--json", dest="as_json", action="store_true", help="print the same as JSON")
+    add("--dump", metavar="FILE", help="write each training example's input_ids and labels as a JSON line")
+    add("--gpus", metavar="N", type=_at_least(1), help="plan for N GPUs of max_memory_MB each, not for this machine")
+
+    add = command("recipes", "list the bundled recipes, or print one")
+    add("name", metavar="NAME", nargs="?", help="the recipe to print")
+
+    add = command("chat", "talk to a trained model", folder=True)
+    add("--prompt", help="print one answer and exit")
+    add("--system", help="a system message")
+    add("--max_new_tokens", metavar="N", type=_at_least(1), default=512, help="the longest answer (default: 512)")
+    add("--temperature", metavar="T", type=_at_least(0.0), default=0.0, help="above 0, sample (default: 0)")
+
+    add = command("eval", "score a trained model beside its base", folder=True)
+    add("--dataset", nargs="+", help="the data, as in a recipe (default: the run's held-out rows)")
+    for key in ("dataset_format", "columns", "train_on", "max_length"):
+        add(f"--{key}", metavar="VALUE", help="as in a recipe")
+    add("--eval_subset", metavar="N", type=_at_least(1), help="score at most N rows of each source")
+    add("--json", dest="as_json", action="store_true", help="print the same as JSON")
+
+    add = command("report", "write a run's report.html, or compare several runs")
+    add("output_dirs", metavar="OUTPUT_DIR", nargs="+", type=_run_folder, help="running, stopped or finished")
+    add("--output", dest="path", metavar="FILE", type=Path, help="default: OUTPUT_DIR/report.html or comparison.html")
+
+    add = command("merge", "merge a run's adapter into a 16-bit model", folder=True)
+    add("--merge_base", dest="base", choices=["dequantized", "original"], help="QLoRA's base (default: the recipe's)")
+
+    add = command("push", "upload a run's model to the Hub")
+    add("output_dir", metavar="OUTPUT_DIR", help="a finished run's folder, or a model's")
+    add("--hub_model_id", dest="repo_id", metavar="REPO", help="the repo for final/")
+    add("--hub_merged_model_id", dest="merged_repo_id", metavar="REPO", help="the repo for merged/")
+    add("--hub_private_repo", dest="private", metavar="true|false", type=_boolean, help="false allows a public repo")
+    add("--hub_max_retries", dest="max_retries", metavar="N", type=_at_least(0), help="tries after the first")
+    return parser
+
+
+def _run_folder(text: str) -> Path:
+    """A run ends by naming its final/ and merged/, so those stand for the run."""
+    path = Path(text).expanduser()
+    return path.parent if path.name in ("final", "merged") and (path.parent / "run.json").exists() else path
+
+
+def _at_least(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (value := type(least)(text)) >= least:
+            raise argparse.ArgumentTypeError(f"it must be {least:g} or more")
+        return value
+
+    return number
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("it must be true or false")
+    return text.lower() == "true"

@@ -1,0 +1,1 @@
+"""The `hf-ext` subcommands that have no home elsewhere."""

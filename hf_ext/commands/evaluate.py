@@ -1,0 +1,115 @@
+"""`hf-ext eval`: a trained model's loss, perplexity and token accuracy beside its base's."""
+
+import gc
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Column, Table
+from transformers import AutoTokenizer
+
+import hf_ext
+from hf_ext.commands.terminal import plain_console, printable
+from hf_ext.console import say
+from hf_ext.data import prepare_data
+from hf_ext.engines import find_device
+from hf_ext.errors import UserError
+from hf_ext.model import load_model
+from hf_ext.model.precision import NAMES, native_dtypes
+from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.held_out import held_out_rows
+from hf_ext.outputs.trained import load_trained, model_arguments
+from hf_ext.recipe import load_recipe
+
+
+@dataclass(frozen=True)
+class Score:
+    """Means over the tokens that training would train."""
+
+    examples: int
+    tokens: int
+    loss: float
+    perplexity: float
+    accuracy: float
+
+
+def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_keys: Any) -> None:
+    run = OutputFolder(output_dir)
+    start = replace(model_arguments(run), adapter_name_or_path=None)
+    data_keys = {key: value for key, value in data_keys.items() if value is not None}
+    if data_keys and "dataset" not in data_keys:
+        raise UserError(f"--{min(data_keys)} describes new data, so it needs --dataset.")
+    tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=start.trust_remote_code)
+    sources = (
+        _new_data(run, tokenizer, eval_subset, data_keys)
+        if data_keys
+        else {"held out": held_out_rows(run)[:eval_subset]}
+    )
+    if not all(map(len, sources.values())):
+        raise UserError(f"{run.path} has no held-out rows to score. Name some data with --dataset.")
+
+    args = _arguments(run)
+    trained = _scores(load_trained(run.path)[0], args, sources)
+    gc.collect()  # One model at a time.
+    torch.cuda.empty_cache()
+    base = _scores(load_model(start, tokenizer, args), args, sources)
+    if as_json:
+        both = {name: {"base": asdict(base[name]), "trained": asdict(trained[name])} for name in sources}
+        print(json.dumps(both, indent=2))
+    else:
+        _show(base, trained)
+
+
+def _new_data(run: OutputFolder, tokenizer: Any, subset: int | None, keys: dict[str, Any]) -> dict[str, Any]:
+    """Each source whole, under the run's template, length and masking."""
+    settings = run.read_recipe()
+    inherited = {"max_length": run.read_run().data["max_length"], "train_on": settings["train_on"], "eval_size": 0}
+    flags = ["--model_name_or_path", str(run.final)]
+    for key, value in (inherited | keys).items():
+        flags += [f"--{key}", *(value if isinstance(value, list) else [str(value)])]
+    recipe = load_recipe(flags)
+    sources = {}
+    for source in recipe.data.sources:
+        own = replace(recipe.data, dataset=replace(source, weight=1.0), train_subset=subset)
+        data = prepare_data(
+            own, tokenizer, max_length=own.max_length, seed=recipe.data_seed, cache_dir=settings.get("cache_dir")
+        )
+        for note in data.summary.notes:
+            say(note)
+        name = data.summary.sources[0].name
+        sources[f"{name} ({len(sources) + 1})" if name in sources else name] = data.train
+    return sources
+
+
+def _arguments(run: OutputFolder) -> Any:
+    """The run's precision, where this machine has it."""
+    device = find_device({})
+    precision = run.read_run().hardware["precision"]
+    native = {precision: True} if precision in map(NAMES.get, native_dtypes(device)) else {}
+    seed = run.read_recipe().get("seed", 42)
+    return hf_ext.TrainingArguments(output_dir=str(run.path), use_cpu=device.type == "cpu", seed=seed, **native)
+
+
+def _scores(model: Any, args: Any, sources: dict[str, Any]) -> dict[str, Score]:
+    trainer = hf_ext.Trainer(model=model, args=args)
+    scores = {}
+    for name, rows in sources.items():
+        losses = trainer.example_losses(rows)
+        tokens = sum(each.labelled for each in losses)
+        loss = sum(each.loss_sum for each in losses) / tokens
+        correct = sum(each.correct for each in losses)
+        scores[name] = Score(len(losses), tokens, loss, torch.tensor(loss).exp().item(), correct / tokens)
+    return scores
+
+
+def _show(base: dict[str, Score], trained: dict[str, Score]) -> None:
+    figures = (Column(title, justify="right") for title in ("Loss", "Perplexity", "Token accuracy"))
+    table = Table(Column("Data", overflow="fold"), "Model", *figures, box=box.SIMPLE_HEAD, show_edge=False)
+    for name in base:
+        size = f"{base[name].examples:,} examples, {base[name].tokens:,} tokens"
+        for about, label, score in ((printable(name), "base", base[name]), (size, "trained", trained[name])):
+            table.add_row(about, label, f"{score.loss:.3f}", f"{score.perplexity:,.2f}", f"{score.accuracy:.1%}")
+    plain_console().print(table)
