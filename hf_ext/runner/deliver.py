@@ -1,7 +1,6 @@
 """What follows final/: the card, the merge, the report and the push. A finished run does whichever it still owes."""
 
 import gc
-import sys
 
 import torch
 import torch.distributed as dist
@@ -26,8 +25,6 @@ def deliver(recipe: Recipe, claim: Claim) -> None:
     if not is_rank_zero():
         return
     run, folder, record = recipe.run, claim.folder, claim.record
-    if wandb := sys.modules.get("wandb"):
-        wandb.finish()
     write_card(folder.path)
     try:
         if run.merge and not (folder.merged.exists() and record.merged_with == run.merge_base):

@@ -55,6 +55,8 @@ def open_folder(recipe: Recipe, data: PreparedData, args: Any) -> Iterator[Claim
                 claim = claim_folder(recipe, record, held)
                 if not claim.record.trained:
                     _check_repos(recipe)
+                    if "wandb" in args.report_to:
+                        held.callback(_start_wandb(recipe, claim).finish)
         claim = from_rank_zero(claim)
         args.output_dir = str(claim.folder.path)
         yield claim
@@ -68,6 +70,7 @@ def build_trainer(
             f"{claim.checkpoint} has no optimizer state, and {claim.record.hardware['engine']} cannot resume without "
             "it. Start a new run from its weights, with model_name_or_path or adapter_name_or_path."
         )
+    args.max_length = data.summary.max_length  # The planner cannot measure a stream.
     args.eval_on_start = bool(data.eval) and claim.checkpoint is None and recipe.training.get("eval_on_start", True)
     if not data.eval and args.eval_strategy != "no":
         say("No rows are held out, so nothing is evaluated.")
@@ -77,8 +80,6 @@ def build_trainer(
         args.greater_is_better = bool(args.greater_is_better)
     if recipe.run.early_stopping_patience and args.save_strategy != "no":
         args.load_best_model_at_end = recipe.training.get("load_best_model_at_end", True)
-    if "wandb" in args.report_to and args.process_index == 0:
-        _start_wandb(recipe, claim)
     trainer = RunTrainer(
         recipe=recipe,
         claim=claim,
@@ -122,12 +123,12 @@ def _check_repos(recipe: Recipe) -> None:
         check_hub(repo, run.hub_private_repo, run.hub_token)
 
 
-def _start_wandb(recipe: Recipe, claim: Claim) -> None:
+def _start_wandb(recipe: Recipe, claim: Claim) -> Any:
     """Upstream's callback logs to the run that is open. Under our id, a resumed run is one run there too."""
     import wandb
 
     try:
-        wandb.init(
+        return wandb.init(
             project=recipe.run.wandb_project or os.environ.get("WANDB_PROJECT", "hf_ext"),
             entity=recipe.run.wandb_entity,
             name=recipe.training.get("run_name", claim.folder.path.name),

@@ -1,0 +1,100 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+
+import hf_ext
+from hf_ext.errors import RunError
+from hf_ext.outputs.checkpoints import STAGING, Checkpoint, commit_staged
+from tests.runner.forked import checkpoints, snapshot
+from tests.tiny import tiny_model, tiny_tokenizer
+
+ROWS = Dataset.from_list([{"input_ids": [5 + i, 6, 7 + i, 8], "labels": [5 + i, 6, 7 + i, 8]} for i in range(8)])
+
+
+def trainer(folder, kind=None, config=None, callbacks=None, **settings):
+    settings = {"max_steps": 4, "save_steps": 1, "use_cpu": True, "bf16": False, "disable_tqdm": True, **settings}
+    args = (config or transformers.TrainingArguments)(str(folder), **settings)
+    data = {"train_dataset": ROWS, "eval_dataset": ROWS, "processing_class": tiny_tokenizer()}
+    return (kind or hf_ext.Trainer)(tiny_model(), args, callbacks=callbacks, **data)
+
+
+def test_rotation_goes_by_step_whatever_the_file_times(tmp_path):
+    class ReverseTimes(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            later = 4e9 - 1000 * state.global_step
+            os.utime(tmp_path / f"checkpoint-{state.global_step}", (later, later))
+
+    trainer(tmp_path, callbacks=[ReverseTimes()], save_total_limit=1).train()
+    assert checkpoints(tmp_path) == [4]
+    assert Checkpoint(tmp_path / "checkpoint-4").damage() is None
+
+
+def test_the_best_and_the_newest_are_kept_and_the_best_is_recorded_at_its_real_path(tmp_path):
+    best_is_first = {
+        "metric_for_best_model": "loss",
+        "greater_is_better": True,
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+    }
+    paths = []
+
+    class Read(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            saved = tmp_path / f"checkpoint-{state.global_step}/trainer_state.json"
+            paths.append(json.loads(saved.read_text())["best_model_checkpoint"])
+
+    trainer(tmp_path, callbacks=[Read()], save_total_limit=1, load_best_model_at_end=True, **best_is_first).train()
+    assert checkpoints(tmp_path) == [1, 4]
+    assert paths == [str(tmp_path / "checkpoint-1")] * 4
+
+
+def test_failed_save_keeps_the_old_checkpoint_and_leaves_nothing_half_written(tmp_path):
+    class Failing(hf_ext.Trainer):
+        def _save_rng_state(self, output_dir):
+            if self.state.global_step == 2:
+                raise OSError(28, "No space left on device")
+            super()._save_rng_state(output_dir)
+
+    with pytest.raises(RunError, match="No space left on device.*checkpoint-1 is whole"):
+        trainer(tmp_path, Failing, save_total_limit=1).train()
+    assert os.listdir(tmp_path) == ["checkpoint-1"]
+
+
+def test_another_runs_checkpoints_are_not_rotated(tmp_path):
+    trainer(tmp_path, transformers.Trainer, max_steps=7, save_steps=3).train()
+    assert checkpoints(tmp_path) == [3, 6, 7]
+    trainer(tmp_path, save_steps=2, save_total_limit=1).train()
+    assert checkpoints(tmp_path) == [3, 4, 6, 7]
+
+
+@pytest.mark.parametrize("first", [hf_ext.Trainer, transformers.Trainer])
+def test_resumed_run_rotates_the_checkpoints_that_it_came_from(tmp_path, first):
+    trainer(tmp_path, first, max_steps=2).train()
+    trainer(tmp_path, save_total_limit=2).train(resume_from_checkpoint=True)
+    assert checkpoints(tmp_path) == [3, 4]
+
+
+def test_commit_that_was_killed_while_replacing_a_checkpoint_is_finished_later(tmp_path):
+    trainer(tmp_path, max_steps=1).train()
+    whole = snapshot(tmp_path)
+    shutil.copytree(tmp_path / "checkpoint-1", tmp_path / STAGING / "checkpoint-1")
+    (tmp_path / "checkpoint-1/optimizer.pt").unlink()
+    commit_staged(tmp_path)
+    assert snapshot(tmp_path) == whole
+
+
+@pytest.mark.parametrize("kinds", [("Trainer", "TrainingArguments"), ("SFTTrainer", "SFTConfig")])
+def test_no_file_holds_the_hub_token(tmp_path, kinds):
+    kind, config = (getattr(hf_ext, name) for name in kinds)
+    run = trainer(tmp_path, kind, config, max_steps=1, hub_token="hf_madeUpForThisTest")
+    run.train()
+    run.save_model()
+    assert not [name for name, content in snapshot(tmp_path).items() if b"madeUpForThisTest" in content]
+    assert torch.load(tmp_path / "checkpoint-1/training_args.bin", weights_only=False).max_steps == 1
+    assert Checkpoint(tmp_path / "checkpoint-1").manifest
+    assert run.args.hub_token == "hf_madeUpForThisTest"
