@@ -20,6 +20,7 @@ from hf_ext.engines.ranks import find_device, join_ranks
 from hf_ext.engines.zero import read_deepspeed, reconcile, stated_precision
 from hf_ext.errors import UserError
 from hf_ext.model.precision import choose_precision
+from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.recipe.arguments import Recipe
 
@@ -44,6 +45,8 @@ def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Ma
         import_bitsandbytes_offline()
     if settings.get("optim") == "adam_torch":
         settings["optim"] = "adamw_torch"  # optimizer_override replaces it
+    if is_launched():
+        settings.setdefault("ddp_find_unused_parameters", _may_leave_weights_unused(load_config(recipe.model)))
     if settings.get("fsdp") and device.type == "cpu":
         _allow_fsdp_on_cpu(settings)
     try:
@@ -84,19 +87,12 @@ def examples_per_step(recipe: Recipe, args: Any) -> int:
     return recipe.run.examples_per_step or args.train_batch_size * args.gradient_accumulation_steps * args.world_size
 
 
-class CoupledAdam(torch.optim.Adam):
-    """Adam with an L2 term in the gradient of every weight. Trainer's groups would spare biases and norms."""
-
-    def __init__(self, groups: Iterable[Mapping[str, Any]], **options: Any) -> None:
-        super().__init__([{"params": group["params"]} for group in groups], **options)
-
-
 def optimizer_override(recipe: Recipe, args: Any) -> tuple[type, dict[str, Any]] | None:
     """Trainer's `optimizer_cls_and_kwargs`, for the one optimizer that it has no name for."""
     if recipe.training.get("optim") != "adam_torch":
         return None
-    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    return CoupledAdam, {**options, "weight_decay": args.weight_decay, "fused": True}
+    betas = (args.adam_beta1, args.adam_beta2)
+    return torch.optim.Adam, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, "fused": True}
 
 
 def _with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,6 +164,14 @@ def _drop_what_is_lacking(settings: dict[str, Any], device: torch.device) -> Non
             say(f"{key} is not available on {here}, so it is off.")
     if device.type == "cpu" and settings.get("ddp_backend") not in (None, "gloo"):
         say(f"ddp_backend {settings.pop('ddp_backend')} is not available on a CPU, so gloo is used.")
+
+
+def _may_leave_weights_unused(config: Any) -> bool:
+    """Whether DDP must search each pass's graph for them: under experts, dropped layers or a vision tower."""
+    signs = ("expert", "layerdrop", "cross_attention", "vision", "audio")
+    return any(value and any(sign in key for sign in signs) for key, value in config.to_dict().items()) or (
+        config.get_text_config() is not config
+    )
 
 
 def _agreed(dtype: torch.dtype) -> torch.dtype:

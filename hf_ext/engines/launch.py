@@ -16,7 +16,7 @@ from hf_ext.errors import UserError
 from hf_ext.recipe.arguments import Recipe
 
 # A rank that was told to stop has this long to end its step and save.
-SECONDS_TO_STOP = 120.0
+SECONDS_TO_STOP = 600.0
 # After one rank has failed, the others may be waiting for it in a collective.
 SECONDS_AFTER_FAILURE = 20.0
 _OWN_LAUNCHER = "HF_EXT_LAUNCHER_PID"
@@ -95,6 +95,8 @@ def _wait_for(ranks: list[subprocess.Popen[bytes]]) -> int:
         codes = [rank.poll() for rank in ranks]
         if not status and (status := next(filter(None, codes), 0)):
             deadline = time.monotonic() + SECONDS_AFTER_FAILURE
+            for rank in ranks:
+                rank.terminate()
         if None not in codes:
             break
         time.sleep(0.1)

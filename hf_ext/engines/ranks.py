@@ -4,6 +4,7 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,8 @@ def _start_deepspeed_on_cpu(timeout: int) -> None:
 
     if deepspeed.comm.is_initialized():
         return
-    deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout), verbose=False)
+    with redirect_stdout(None):  # Every rank would print that it has loaded an extension.
+        deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout), verbose=False)
     # DeepSpeed never removes its 67 MB of shared memory a rank. Once all ranks have mapped it, the name can go.
     dist.barrier()
     address = f"{os.getuid()}_{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}_{dist.get_rank()}"

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_ext.errors import UserError
 from hf_ext.model.pretrained import fetch
-from hf_ext.model.quantize import import_bitsandbytes_offline
+from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
 from hf_ext.model.vocabulary import token_tables
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -51,9 +51,7 @@ def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
     tied = len(token_tables(base)) == 1
     rows = {name: token_ids for name in tables[: 1 if tied else 2] if token_ids and not _matches(name, whole)}
     # Tied tables trained apart would be tied again on loading, and one would overwrite the other.
-    both = [*whole, *(targets if isinstance(targets, list) else [])]
-    keep_tied = tied and any(_matches(name, both) for name in tables)
-    if tied and any(_matches(name, whole) for name in tables):
+    if keep_tied := tied and any(_matches(name, whole) for name in tables):
         rows = {}
     if isinstance(targets, list) and (clash := [name for name in tables if rows and _matches(name, targets)]):
         raise UserError(
@@ -131,6 +129,7 @@ def _hold_trained_in_fp32(adapted: Any) -> None:
                 # A norm's weight must have the type of its bias.
                 if parameter.requires_grad or parameter.ndim == 1:
                     parameter.data = parameter.data.float()
+            keep_bias_in_fp32(module)
 
 
 def _table_names(base: Any) -> list[str]:

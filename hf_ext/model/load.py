@@ -115,6 +115,9 @@ def _pretrained(model: ModelArguments, config: Any, compute: torch.dtype, option
             'Set finetune_type to "qlora", or shard them with deepspeed "zero3" or fsdp.'
         ) from error
     keep_4bit_trainable(base)
+    experts = sum(p.nbytes for p in base.parameters() if p.ndim == 3 and p.is_floating_point())
+    if "quantization_config" in options and 2 * experts > base.get_memory_footprint():
+        say(f"bitsandbytes quantizes linear layers only, so {experts / 2**20:,.0f} MB of experts stay as they are.")
     return base
 
 
@@ -133,7 +136,7 @@ def _attention(model: ModelArguments, config: Any, device: torch.device, compute
         lack = "it needs bf16 or fp16"
     else:
         try:
-            # A class of the config's own, so that the trial leaves no mark on `config`.
+            # The trial gets a config of its own, since it marks the one that it is given.
             with torch.device("meta"):
                 _from_config(model, load_config(model), attn_implementation=wanted, dtype=compute)
             return {"attn_implementation": wanted}

@@ -1,6 +1,7 @@
 """Read a config, a tokenizer or weights from a folder or the Hub, with retries and plain messages."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.utils import cached_file
 
 from hf_ext.errors import RunError, UserError
+from hf_ext.model.quantize import quantizable_layers
 from hf_ext.recipe.arguments import ModelArguments
 from hf_ext.retry import describe, is_transient, with_retries
 
@@ -59,7 +61,10 @@ def load_tokenizer(model: ModelArguments) -> Any:
     """The tokenizer with the recipe's tokens added. It always has a pad token."""
     key, name = _tokenizer_source(model)
     source = _source(model) if key == "model_name_or_path" else _source(model) | {"revision": None}
-    tokenizer = fetch(key, name, lambda: AutoTokenizer.from_pretrained(name, **source))
+    try:
+        tokenizer = fetch(key, name, lambda: AutoTokenizer.from_pretrained(name, **source))
+    except UserError as error:
+        raise UserError(f"{error} If it holds no tokenizer, name one with tokenizer_name_or_path.") from error
     # Without tokenizer files, transformers builds the architecture's tokenizer around an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'{key} "{name}" holds no tokenizer. Name one with tokenizer_name_or_path.')
@@ -77,9 +82,10 @@ def load_tokenizer(model: ModelArguments) -> Any:
 def load_weights(model: ModelArguments, **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained` of the recipe's model."""
     name = model.model_name_or_path
-    return fetch(
-        "model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **_source(model), **options)
-    )
+    with quantizable_layers() if "quantization_config" in options else nullcontext():
+        return fetch(
+            "model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **_source(model), **options)
+        )
 
 
 def _source(model: ModelArguments) -> dict[str, Any]:

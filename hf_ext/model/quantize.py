@@ -1,13 +1,16 @@
-"""bitsandbytes: QLoRA's base, and two of the library's habits that training must avoid."""
+"""bitsandbytes: QLoRA's base, and the library's habits that training must avoid."""
 
 import importlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig
+from transformers.monkey_patching import register_patch_mapping, unregister_patch_mapping
 
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -22,6 +25,32 @@ def quantization_config(model: ModelArguments, compute_dtype: torch.dtype) -> An
         bnb_4bit_use_double_quant=model.double_quant,
         bnb_4bit_compute_dtype=compute_dtype,
     )
+
+
+@contextmanager
+def quantizable_layers() -> Iterator[None]:
+    """Build Falcon with nn.Linear. transformers quantizes no subclass of it, and would leave Falcon whole."""
+    register_patch_mapping({"FalconLinear": torch.nn.Linear}, overwrite=True)
+    try:
+        yield
+    finally:
+        unregister_patch_mapping(["FalconLinear"])
+
+
+def keep_bias_in_fp32(layer: Any) -> None:
+    """A quantized layer converts its bias in place, which would round a trained one. Let it see a converted copy."""
+    if not type(layer).__module__.startswith("bitsandbytes."):
+        return
+
+    def show_copy(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        vars(layer).pop("bias", None)
+        vars(layer)["bias"] = layer.bias.to(getattr(layer, "compute_dtype", None) or inputs[0].dtype)
+
+    def drop_copy(layer: Any, *_: Any) -> None:
+        vars(layer).pop("bias", None)
+
+    layer.register_forward_pre_hook(show_copy)
+    layer.register_forward_hook(drop_copy, always_call=True)
 
 
 def keep_4bit_trainable(model: torch.nn.Module) -> None:

@@ -48,6 +48,7 @@ def test_zero_and_near_duplicate_rows_count_as_untrained_and_no_others(table):
 def test_lora_learns_to_stop_on_a_terminator_that_the_base_never_trained(tmp_path):
     base, terminator = tiny_model(), 5
     with torch.no_grad():
+        base.lm_head.weight *= 10  # A frozen head can be confident only if its rows are long.
         base.lm_head.weight[3:9] = base.lm_head.weight[3].clone()
     model, _ = load(saved(base, tmp_path / "base"), stop=[terminator])
     ids = torch.tensor([[1, 40, 41, 42, terminator]])
