@@ -119,3 +119,19 @@ def assert_parity(model, folder, tolerance=1e-4, ours=None, **changes):
     trainer = train(hf_ext, model, folder, **{**changes, **(ours or {})})
     assert_same_steps(trainer, stock, tolerance)
     return trainer
+
+
+def relative_error(found, expected):
+    return ((found.double().cpu() - expected.double().cpu()).norm() / expected.double().norm().cpu()).item()
+
+
+def quantized(model, folder, device="cpu", dtype=torch.float32, **settings):
+    model.save_pretrained(folder)
+    settings = settings or {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": dtype,
+    }
+    config = transformers.BitsAndBytesConfig(**settings)
+    return type(model).from_pretrained(folder, quantization_config=config, dtype=dtype, device_map={"": device})

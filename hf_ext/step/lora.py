@@ -1,5 +1,6 @@
 """A LoRA layer's forward and backward pass in one piece, over a plain or 4-bit frozen weight."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,20 +18,21 @@ class FusedLora:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.forwards = {module: _Forward(module, self) for module in model.modules() if _is_plain_lora(module)}
-        forwards = list(self.forwards.values())
-        self.dropouts = [f.dropout for f in forwards if f.rate]
-        if not forwards:
+        modules = [module for module in model.modules() if _is_plain_lora(module)]
+        self.layers = [_Layer(module, self) for module in modules]
+        self.forwards = {module: _as_function(layer) for module, layer in zip(modules, self.layers, strict=True)}
+        self.dropouts = [f.dropout for f in self.layers if f.rate]
+        if not self.layers:
             return
-        device = forwards[0].down.weight.device
-        widths = [f.down.in_features if f.rate else 0 for f in forwards]
+        device = self.layers[0].down.weight.device
+        widths = [f.down.in_features if f.rate else 0 for f in self.layers]
         self.rows = torch.empty(0, dtype=torch.int32, device=device)
         self.columns = torch.empty(sum(widths), dtype=torch.int32, device=device)
         # The scales are data and not constants, so one compiled graph serves with dropout on and off.
-        self.choices = torch.tensor([[f.scale, f.scale / (1 - f.rate)] for f in forwards], device=device)
+        self.choices = torch.tensor([[f.scale, f.scale / (1 - f.rate)] for f in self.layers], device=device)
         self.scales = self.choices[:, 0].clone()
-        for forward, columns, scale in zip(forwards, self.columns.split(widths), self.scales, strict=True):
-            forward.columns, forward.gain = columns.detach(), scale.detach()
+        for layer, columns, scale in zip(self.layers, self.columns.split(widths), self.scales, strict=True):
+            layer.columns, layer.gain = columns.detach(), scale.detach()
 
     def draw(self, tokens: int) -> Tensor | None:
         """New masks for a micro-batch. Returns the row keys, if there is dropout."""
@@ -47,8 +49,8 @@ class FusedLora:
         return self.rows
 
     def hold_weights(self, dtype: torch.dtype, dequantize: bool) -> None:
-        for forward in self.forwards.values():
-            forward.dense = _dequantize(forward.base.weight, dtype) if forward.quantized and dequantize else None
+        for layer in self.layers:
+            layer.dense = _dequantize(layer.base.weight, dtype) if layer.quantized and dequantize else None
 
 
 def _is_plain_lora(module: nn.Module) -> bool:
@@ -66,7 +68,7 @@ def _is_plain_lora(module: nn.Module) -> bool:
     return known and not (hooked or dropped or base.weight.requires_grad or module.lora_B[name].bias is not None)
 
 
-class _Forward:
+class _Layer:
     columns: Tensor
     gain: Tensor
 
@@ -82,7 +84,7 @@ class _Forward:
             self.packed = self.base.weight.data.view(torch.uint8)
         self.quantized, self.transposed = self.packed is not None, not isinstance(self.base, nn.Linear)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         if not self.quantized:
@@ -98,6 +100,11 @@ class _Forward:
         if self.base.bias is not None:
             out = out + self.base.bias.to(dtype)
         return out.view(*x.shape[:-1], len(up))
+
+
+def _as_function(layer: _Layer) -> Callable[[Tensor], Tensor]:
+    """The compiler knows a function by its code. Any other callable it knows by identity, and would compile anew."""
+    return lambda x: layer.forward(x)
 
 
 class _Lora(torch.autograd.Function):
