@@ -17,7 +17,7 @@ from hf_ext.commands.findings import Findings, Memory, Schedule
 from hf_ext.console import say
 from hf_ext.data import PreparedData, dump_examples
 from hf_ext.data.order import StepBatches
-from hf_ext.engines import training_arguments
+from hf_ext.engines import machine_settings, training_arguments
 from hf_ext.engines.zero import read_deepspeed
 from hf_ext.model import empty_model
 from hf_ext.model.precision import NAMES, native_dtypes
@@ -51,12 +51,16 @@ def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None
     # With no launcher, a run starts one process on each GPU.
     processes = gpus or (1 if recipe.training.get("use_cpu") else max(1, torch.cuda.device_count()))
     launched = bool(gpus) or processes > 1
-    args = _arguments(recipe, launched)
+    # What this one process lacks, such as a launcher, says nothing about the processes of the run.
+    with redirect_stderr(io.StringIO()) if launched else nullcontext():
+        settings = machine_settings(recipe)
+    args = _arguments(recipe, settings)
     size = (
         recipe.run.examples_per_step or args.per_device_train_batch_size * args.gradient_accumulation_steps * processes
     )
     batches = replace(step_batches(recipe, data, tokenizer, args), examples_per_step=size, accumulation=1)
-    dtype = _likely_dtype(recipe, args, gpus)
+    native = [torch.bfloat16] if gpus else native_dtypes(args.device)
+    dtype = _likely_dtype(recipe, recipe.training if gpus else settings, native)
     model = empty_model(recipe.model, tokenizer, dtype)
     work = Workload(
         longest=data.summary.max_length if batches.is_stream else data.summary.lengths.longest,
@@ -84,28 +88,20 @@ def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None
     )
 
 
-def _arguments(recipe: Recipe, launched: bool) -> Any:
+def _arguments(recipe: Recipe, settings: dict[str, Any]) -> Any:
     """Those of a single process. An automatic precision is left off, since choosing it reads the weights."""
-    unset = {} if recipe.training.get("fp16") and not recipe.training.get("bf16") else {"bf16": False}
-    # What this one process lacks, such as a launcher, says nothing about the processes of the run.
-    with redirect_stderr(io.StringIO()) if launched else nullcontext():
-        return training_arguments(replace(recipe, training=unset | recipe.training), "outputs")
+    return training_arguments(replace(recipe, training={"bf16": False, "fp16": False} | settings), "outputs")
 
 
-def _likely_dtype(recipe: Recipe, args: Any, gpus: int | None) -> torch.dtype:
-    native = [torch.bfloat16, torch.float16] if gpus else native_dtypes(args.device)
-    stated = {dtype: recipe.training[name] for dtype, name in NAMES.items() if name in recipe.training}
-    if stated.get(torch.bfloat16) or recipe.model.dtype == "bfloat16":
-        return torch.bfloat16
-    if stated.get(torch.float16) and torch.float16 in native:
-        return torch.float16
-    return native[0] if native and (not stated or any(stated.values())) else torch.float32
+def _likely_dtype(recipe: Recipe, settings: dict[str, Any], native: list[torch.dtype]) -> torch.dtype:
+    if settings.keys() & {"bf16", "fp16"}:
+        return next((dtype for dtype, name in NAMES.items() if settings.get(name)), torch.float32)
+    return torch.bfloat16 if recipe.model.dtype == "bfloat16" else next(iter(native), torch.float32)
 
 
 def _checkpointed_layers(model: Any, args: Any) -> int:
-    if args.activation_checkpointing:
-        model.activation_checkpointing_enable(args.activation_checkpointing_kwargs)
-    return sum(bool(layer.gradient_checkpointing) for layer in decoder_layers(model))
+    every = (args.activation_checkpointing_kwargs or {}).get("every_n_layers", 1)
+    return math.ceil(len(decoder_layers(model)) / every) if args.activation_checkpointing else 0
 
 
 def _sharded(work: Workload, recipe: Recipe, processes: int) -> Workload:

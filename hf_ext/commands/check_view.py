@@ -31,10 +31,12 @@ def show(found: Findings) -> None:
         "Model": [_parameters(found)],
         "Memory": _memory(found.memory),
     }
-    page = Table.grid(Column(width=LABEL_WIDTH, style="bold cyan"), Column(overflow="fold"), padding=(1, 0, 0, 0))
+    page = Table.grid(Column(width=LABEL_WIDTH, style="bold cyan"), Column(overflow="fold"))
     for label, parts in sections.items():
-        page.add_row(label, Group(*parts))
-    console.print(page)
+        page.add_row(label, Group(*parts, ""))
+    with console.capture() as capture:
+        console.print(page)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()).rstrip())  # rich pads every line
 
 
 def _settings(found: Findings) -> Iterator[RenderableType]:
