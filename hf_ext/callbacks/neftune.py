@@ -50,16 +50,16 @@ class NEFTuneCallback(TrainerCallback):
             self._hooks.pop().remove()
 
 
-def example_lengths(real: torch.Tensor, position_ids: torch.Tensor | None) -> torch.Tensor:
-    """For each token of [B, T], the number of real tokens in its example; 0 for padding.
+def count_by_example(flags: torch.Tensor, position_ids: torch.Tensor | None) -> torch.Tensor:
+    """For each token of [B, T], the number of flags set in its example. An example starts where positions restart.
 
     Shapes are fixed and nothing is read on the host, because this runs inside CUDA graphs.
     """
-    starts = torch.zeros_like(real)
+    starts = torch.zeros_like(flags)
     if position_ids is not None:
         starts[:, 1:] = position_ids[:, 1:] <= position_ids[:, :-1]
     example = starts.cumsum(1)
-    return torch.zeros_like(example).scatter_add_(1, example, real.long()).gather(1, example) * real
+    return torch.zeros_like(example).scatter_add_(1, example, flags.long()).gather(1, example)
 
 
 class _Calls(threading.local):
@@ -83,18 +83,18 @@ def _leave(module: Any, args: Any, output: Any) -> None:
 def _add_noise(alpha: float, module: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
     if not module.training or output.dim() != 3:
         return None
-    mask, position_ids = _passed("attention_mask", output), _passed("position_ids", output)
+    mask, position_ids, labels = (_passed(name, output) for name in ("attention_mask", "position_ids", "labels"))
     if mask is not None:
         real = mask.bool()
+    elif position_ids is not None and labels is not None:
+        real = count_by_example(labels != -100, position_ids) > 0  # A packed row is padded with unlabelled examples.
     else:
         real = torch.ones_like(output[..., 0], dtype=torch.bool)
         # A decoder gets no mask. Its row is a start token and the labels, in which EOS is followed only by padding.
         for marker in _calls.open[-1][1] if _calls.open else ():
             real[:, 1:] &= args[0][:, 1:] != marker
-    lengths = example_lengths(real, position_ids)
-    # Without a mask, collators pad a packed row with examples of one token, which predict nothing.
-    noised = lengths > (1 if mask is None and position_ids is not None else 0)
-    bound = alpha * (lengths.clamp(min=1) * output.size(-1)).rsqrt() * noised
+    lengths = count_by_example(real, position_ids)
+    bound = alpha * (lengths.clamp(min=1) * output.size(-1)).rsqrt() * real
     return torch.addcmul(output, torch.empty_like(output).uniform_(-1, 1), bound.to(output.dtype).unsqueeze(-1))
 
 

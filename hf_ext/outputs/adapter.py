@@ -1,5 +1,7 @@
 """Gather, write and check a PEFT model's adapter."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from peft import get_peft_model_state_dict
 
 from hf_ext.errors import RunError, UserError
 from hf_ext.outputs import weights
-from hf_ext.outputs.ranks import from_rank_zero, gather, saved_tensors, whole_shape
+from hf_ext.outputs.ranks import from_rank_zero, gather, saved_tensors, unwrap, whole_shape
 
 
 class Adapter:
@@ -42,7 +44,8 @@ class Adapter:
         return whole
 
     def write(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
-        self.model.save_pretrained(str(folder), state_dict=tensors, save_embedding_layers=self.with_embeddings)
+        with _uncompiled(self.model):
+            self.model.save_pretrained(str(folder), state_dict=tensors, save_embedding_layers=self.with_embeddings)
         if fault := self.fault_in(folder, tensors):
             raise RunError(f"The adapter was not saved: read back, {fault}. Check the disk.")
 
@@ -59,10 +62,24 @@ class Adapter:
     def _files(
         self, tensors: dict[str, torch.Tensor], with_embeddings: bool | str
     ) -> dict[str, dict[str, torch.Tensor]]:
-        return {
-            adapter: get_peft_model_state_dict(self.model, tensors, adapter, save_embedding_layers=with_embeddings)
-            for adapter in self.model.peft_config
-        }
+        with _uncompiled(self.model):
+            return {
+                adapter: get_peft_model_state_dict(self.model, tensors, adapter, save_embedding_layers=with_embeddings)
+                for adapter in self.model.peft_config
+            }
+
+
+@contextmanager
+def _uncompiled(model: Any) -> Iterator[None]:
+    """PEFT finds tensors by the names of their modules, which torch.compile's wrapper around a layer changes."""
+    compiled = {name: module for name, module in model.named_modules() if unwrap(module) is not module}
+    for name in reversed(compiled):
+        model.set_submodule(name, unwrap(compiled[name]))
+    try:
+        yield
+    finally:
+        for name, module in compiled.items():
+            model.set_submodule(name, module)
 
 
 def _needs_embeddings(model: Any) -> bool | str:

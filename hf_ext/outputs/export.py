@@ -9,7 +9,7 @@ from peft import PeftModel
 
 from hf_ext.model.vocabulary import stop_on
 from hf_ext.outputs.adapter import Adapter
-from hf_ext.outputs.atomic import atomic
+from hf_ext.outputs.model_files import replacing_model
 from hf_ext.outputs.ranks import failing_together, gather, unwrap
 from hf_ext.outputs.weights import stored_tensors, write_model
 
@@ -29,7 +29,7 @@ def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool) -> N
     with failing_together(folder):
         try:
             if writes:
-                with atomic(folder) as draft:
+                with replacing_model(folder) as draft:
                     if adapter:
                         adapter.write(draft, dict(tensors))
                         (draft / "README.md").unlink()  # PEFT's blank card, which the Hub refuses for a local base.

@@ -4,7 +4,6 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,14 +13,12 @@ from huggingface_hub.utils import validate_repo_id
 
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
-from hf_ext.outputs.checkpoints import MODEL_FILES
 from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.model_files import holds_weights, model_files
 from hf_ext.retry import describe, response_of, with_retries
 
 T = TypeVar("T")
 
-WEIGHT_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors", "adapter_config.json")
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "tekken.json", "*.model", "*.spm", "*.tiktoken")
 # How the client reports an HTML error page from the card check, and a failure inside its Xet uploader.
 UPLOAD_FAILURES = (json.JSONDecodeError, RuntimeError)
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
@@ -68,7 +65,7 @@ class Repo:
             ]
             if "adapter_config.json" not in files:  # Loaders would prefer an earlier push's weights to these.
                 earlier = {sibling.rfilename for sibling in info.siblings or []} - files.keys()
-                operations += [CommitOperationDelete(name) for name in sorted(earlier) if _holds_weights(name)]
+                operations += [CommitOperationDelete(name) for name in sorted(earlier) if holds_weights(name)]
             api.create_commit(info.id, operations, commit_message=message)
             return f"{api.endpoint}/{info.id}"
 
@@ -130,7 +127,7 @@ def push(
     What is None comes from recipe.json; naming either repo sets aside both of the recipe's.
     """
     run = OutputFolder(output_dir)
-    bare = any(_holds_weights(path.name) for path in model_files(run.path))
+    bare = any(holds_weights(path.name) for path in model_files(run.path))
     settings = {} if bare else run.read_recipe()
     if repo_id is None and merged_repo_id is None:
         repo_id, merged_repo_id = settings.get("hub_model_id"), settings.get("hub_merged_model_id")
@@ -162,15 +159,3 @@ def retry_advice(folder: Path, repo_id: str | None, merged_repo_id: str | None, 
     }
     words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
     return f"The model is whole on disk. To push it: {shlex.join(['hf-ext', 'push', str(folder), *words])}"
-
-
-def model_files(folder: Path) -> list[Path]:
-    """The files that make up a model, and nothing else that may lie beside them."""
-    patterns = [*MODEL_FILES, *PROCESSOR_FILES]
-    if any('"auto_map"' in path.read_text(encoding="utf-8") for path in folder.glob("*config.json")):
-        patterns.append("*.py")  # A model or tokenizer that brings its own code.
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith(".")})
-
-
-def _holds_weights(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in WEIGHT_FILES)

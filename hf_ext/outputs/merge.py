@@ -15,11 +15,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
 from hf_ext.model.pretrained import load_config
-from hf_ext.outputs.atomic import atomic
 from hf_ext.outputs.card import write_card
 from hf_ext.outputs.export import write_text_settings
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows, mean_loss, predictions
+from hf_ext.outputs.model_files import replacing_model
 from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments
 from hf_ext.outputs.weights import stored_tensors, write_model
 
@@ -45,26 +45,29 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
         raise UserError(f"{run.path} has no adapter to merge: {run.final} is already a whole model.")
     if base not in ("dequantized", "original"):
         raise UserError(f'merge_base is "{base}". It must be "dequantized" or "original".')
-    if arguments.finetune_type != "qlora":
-        base = "original"
+    config = load_config(arguments)
+    stored_as = getattr(config, "quantization_config", {}).get("quant_method")
+    if stored_as not in (None, "bitsandbytes"):
+        raise UserError(f"{arguments.model_name_or_path} is quantized with {stored_as}. Only bitsandbytes bases merge.")
+    if stored_as or arguments.finetune_type != "qlora":  # There is only one base.
+        base = "dequantized" if stored_as else "original"
     unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
 
     tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=arguments.trust_remote_code)
     rows = held_out_rows(run)
     probe = (rows[0]["input_ids"] if rows else tokenizer.encode(PROBE_TEXT))[:PROBE_TOKENS]
     # Some models need fp16's precision (Pythia) and some bf16's range, so the other is tried if the first fails.
-    published_in_fp16 = load_config(arguments).dtype == torch.float16
-    dtypes = [torch.float16, torch.bfloat16] if published_in_fp16 else [torch.bfloat16, torch.float16]
+    dtypes = [torch.float16, torch.bfloat16] if config.dtype == torch.float16 else [torch.bfloat16, torch.float16]
     faults = []
     for dtype in dtypes:
         try:
-            with atomic(run.merged) as draft:
+            with replacing_model(run.merged) as draft:
                 # In the checkpoint's own type and on the CPU, the base stays mapped from its files.
                 options = as_trained(run) if base == "dequantized" else {"dtype": "auto"}
+                _free_gpu_memory()
                 expected = _write(load_adapted(run, tokenizer, **options), tokenizer, draft, dtype, probe)
-                _free_memory()
+                _free_gpu_memory()
                 loss = _check(load_whole(draft, arguments), probe, expected, rows)
-                _free_memory()
             break
         except _Diverged as fault:
             faults.append(str(fault))
@@ -98,6 +101,8 @@ def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, probe
             updates[layer.get_base_layer()] = layer
             model.set_submodule(name, layer.get_base_layer())
     model = adapted.merge_and_unload()
+    if getattr(model, "is_quantized", False) and model.hf_quantizer.pre_quantized:
+        model._weight_conversions = None  # How quantized files were read cannot be reversed; the default layout serves.
     write_model(model, _merged_tensors(model, updates, dtype), folder, dtype)
     write_text_settings(model, tokenizer, folder)
     return expected
@@ -141,6 +146,7 @@ def _check(merged: Any, probe: list[int], expected: torch.Tensor, rows: list[Any
     return mean_loss(merged, rows) if rows else None
 
 
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _free_gpu_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
