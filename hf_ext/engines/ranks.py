@@ -1,5 +1,6 @@
 """This process's device, and the process group."""
 
+import io
 import os
 import platform
 from collections import Counter
@@ -68,7 +69,7 @@ def _start_deepspeed_on_cpu(timeout: int) -> None:
 
     if deepspeed.comm.is_initialized():
         return
-    with redirect_stdout(None):  # Every rank would print that it has loaded an extension.
+    with redirect_stdout(io.StringIO()):  # Every rank would print that it has loaded an extension.
         deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout), verbose=False)
     # DeepSpeed never removes its 67 MB of shared memory a rank. Once all ranks have mapped it, the name can go.
     dist.barrier()
