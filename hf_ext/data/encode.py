@@ -1,28 +1,21 @@
 """Rows to examples: token ids and labels of at most max_length."""
 
-import bisect
 import json
-import multiprocessing
-import os
-import signal
-import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
-from operator import itemgetter
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from tokenizers import Tokenizer
 
 from hf_ext.data.conversation import Conversation
 from hf_ext.data.readers import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
 from hf_ext.data.spans import Rendered, Renderer
 from hf_ext.data.templates import adds_bos, input_separator
+from hf_ext.data.words import Text, WordTokenizer
+from hf_ext.data.workers import map_chunks
 from hf_ext.errors import UserError
 
 CHUNK_ROWS = 256
@@ -46,13 +39,12 @@ class Encoder:
     tokenizer: Any
     max_length: int
     train_on: str
-    processes: int | None = None
+    processes: int = 1
 
     def __post_init__(self) -> None:
         self.bos = [self.tokenizer.bos_token_id] if adds_bos(self.tokenizer) else []
         self.separator = input_separator(self.tokenizer)
         self.added = self.tokenizer.get_added_vocab()
-        self.added_ids = set(self.added.values())
         self.vocabulary = len(self.tokenizer)
         # Taken after the call in adds_bos, which clears any padding and truncation that an earlier call left set.
         self.definition: str = self.tokenizer.backend_tokenizer.to_str()
@@ -65,32 +57,15 @@ class Encoder:
         return [self.definition, tokenizer.chat_template, roles, self.max_length, self.train_on]
 
     @cached_property
-    def backend(self) -> Tokenizer:
-        """A copy, since a stream goes on encoding while others pad and truncate with the original."""
-        backend = Tokenizer.from_str(self.definition)
-        backend.encode_special_tokens = self.tokenizer.split_special_tokens
-        return backend
+    def words(self) -> WordTokenizer:
+        return WordTokenizer(self.tokenizer)
 
     @cached_property
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer)
 
     def encode_all(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[Encoded]]:
-        """Chunks in order, a few at a time. With two threads, one renders while the other is in the tokenizer."""
-        workers = self.processes or 2
-        pool: Executor = ThreadPoolExecutor(workers)
-        encode = self.encode
-        if self.processes and self.processes > 1:
-            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (self,))
-            encode = _encode_in_worker
-        with pool:
-            pending: deque[Future[list[Encoded]]] = deque()
-            for chunk in _chunks(rows):
-                pending.append(pool.submit(encode, chunk, shape))
-                if len(pending) > workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+        return map_chunks(partial(self.encode, shape=shape), _chunks(rows), self.processes)
 
     def encode(self, rows: list[Row], shape: Shape) -> list[Encoded]:
         items = []
@@ -98,8 +73,7 @@ class Encoder:
             for row in rows:
                 items.append(self._item(row, shape))
             texts = [item.text if isinstance(item, Rendered) else item for _, item in items]
-            tokenize = self.backend.encode_batch if shape.is_chat else self.backend.encode_batch_fast
-            encodings = iter(tokenize([text for text in texts if isinstance(text, str)], add_special_tokens=False))
+            encodings = iter(self.words.encode([text for text in texts if isinstance(text, str)]))
             encoded = []
             for row, (key, item) in zip(rows, items, strict=True):
                 if item is None:
@@ -107,7 +81,7 @@ class Encoder:
                 elif isinstance(item, Tokenized):
                     encoded.append(self._cut(row, key, item.input_ids, item.labels))
                 elif isinstance(item, str):
-                    encoded += self._windows(row, key, next(encodings).ids)
+                    encoded += self._windows(row, key, next(encodings).ids.tolist())
                 else:
                     whole = self._cut(row, key, *self._mask(item, next(encodings)))
                     encoded.append(whole._replace(stops=item.stops, reasoning_removed=item.reasoning_removed))
@@ -154,20 +128,13 @@ class Encoder:
         if token := next((token for token in self.tokenizer.all_special_tokens if token in content), None):
             raise RowError(f"a message holds {token}, which this tokenizer does not allow in text. Remove it.")
 
-    def _mask(self, rendered: Rendered, encoding: Any) -> tuple[np.ndarray, np.ndarray]:
-        """A token is trained when its characters overlap an answer's."""
-        ids = np.array(encoding.ids, dtype=np.int32)
+    def _mask(self, rendered: Rendered, text: Text) -> tuple[np.ndarray, np.ndarray]:
         if self.train_on == "all":
-            return ids, ids
-        labels = np.full(len(ids), -100, dtype=np.int32)
-        offsets = encoding.offsets
-        for start, end in rendered.spans:
-            first = bisect.bisect_right(offsets, start, key=itemgetter(1))
-            if offsets[first][0] < start and ids[first] in self.added_ids and rendered.text[offsets[first][0]] != " ":
-                first += 1  # A header token that swallows the whitespace after it.
-            stop = bisect.bisect_left(offsets, end, key=itemgetter(0))
-            labels[first:stop] = ids[first:stop]
-        return ids, labels
+            return text.ids, text.ids
+        labels = np.full(len(text.ids), -100, dtype=np.int32)
+        for tokens in self.words.overlapping(text, rendered.spans):
+            labels[tokens] = text.ids[tokens]
+        return text.ids, labels
 
     def _cut(self, row: Row, key: int, ids: np.ndarray, labels: np.ndarray) -> Encoded:
         kept = ids[: self.max_length], labels[: self.max_length]
@@ -215,25 +182,3 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-_worker: Encoder
-
-
-def _start_worker(encoder: Encoder) -> None:
-    global _worker
-    _worker = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def leave_with_parent() -> None:
-        # An orphan would keep the cache's lock, which it inherited, for ever.
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=leave_with_parent, daemon=True).start()
-
-
-def _encode_in_worker(rows: list[Row], shape: Shape) -> list[Encoded]:
-    return _worker.encode(rows, shape)

@@ -1,11 +1,13 @@
 """The files of a Hub data set, pinned to one commit. Its rows go through the same readers as local files."""
 
+import io
 import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import httpx2
 import psutil
@@ -53,13 +55,32 @@ class HubRepo:
     def download(self, name: str) -> Path:
         # A file of a known commit that is in the cache costs no request, so the lock makes it one download for all.
         with FileLock(self.lock):
-            where = {"repo_type": "dataset", "revision": self.commit, "cache_dir": self.cache_dir}
-            return Path(_ask(lambda: hf_hub_download(self.repo_id, name, **where), self.repo_id))  # type: ignore[call-overload]
+            fetch = partial(hf_hub_download, repo_type="dataset", revision=self.commit, cache_dir=self.cache_dir)
+            return Path(_ask(lambda: fetch(self.repo_id, name), self.repo_id))
 
     def stream(self, name: str) -> IO[bytes]:
-        """Read by range requests, each of which the client retries; nothing is written to disk."""
+        """Read by range requests; nothing is written to disk."""
         path = f"datasets/{self.repo_id}@{self.commit}/{name}"
-        return _ask(lambda: HfFileSystem().open(path, "rb"), self.repo_id)
+        file = _ask(lambda: HfFileSystem().open(path, "rb"), self.repo_id)
+        return io.BufferedReader(_Retrying(file, self.repo_id))
+
+
+class _Retrying(io.RawIOBase):
+    """A remote file in which a failed read is tried again from the same place."""
+
+    def __init__(self, file: Any, repo_id: str) -> None:
+        self.file, self.repo_id = file, repo_id
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        return _ask(lambda: self.file.readinto(buffer), self.repo_id)
 
 
 def _ask(call: Callable[[], T], repo_id: str) -> T:

@@ -19,6 +19,7 @@ from hf_ext.data.sources import find_files
 from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
+from hf_ext.data.workers import default_processes
 from hf_ext.errors import UserError
 from hf_ext.outputs.atomic import atomic
 from hf_ext.recipe.arguments import DataArguments
@@ -54,7 +55,8 @@ def prepare_data(
     feeds = _open(data, cache_dir, root, notes)
     chats = [feed.shape.is_chat for feed in feeds]
     template = install_template(tokenizer, data.chat_template, notes) if any(chats) or data.chat_template else None
-    encoder = Encoder(tokenizer, max_length, data.train_on, data.dataset_num_proc)
+    processes = data.dataset_num_proc or (1 if data.streaming else default_processes())
+    encoder = Encoder(tokenizer, max_length, data.train_on, processes)
     settings = key_of(encoder.settings)
 
     parts = [_tokenize(feed, data, encoder, root, settings) for feed in feeds]

@@ -22,6 +22,7 @@ from hf_ext.errors import UserError
 
 MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 100
+JSON_BLOCK_CHARS = 1_000_000
 TEXT_PIECE_CHARS = 2_000_000
 HEADER_SEARCH_LINES = 30
 KINDS = {
@@ -87,8 +88,10 @@ class Reader:
                 raise self._error(1, "the file has no rows.")
             yield first
             yield from rows
-        except (pa.ArrowException, gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise UserError(f"{self.name}: the file is damaged, or not what its name says ({error}).") from None
+        except (pa.ArrowException, OSError, zlib.error, EOFError) as error:
+            raise UserError(
+                f"{self.name}: the file is unreadable, damaged, or not what its name says ({error})."
+            ) from None
 
     def _error(self, line: int, problem: object) -> UserError:
         return UserError(f"{self.name} line {line}: {problem}")
@@ -117,7 +120,7 @@ class Reader:
 
         def read_more() -> bool:
             nonlocal buffer, at
-            more = file.read(max(1 << 20, len(buffer) - at))
+            more = file.read(max(JSON_BLOCK_CHARS, len(buffer) - at))
             if more:
                 buffer, at = self._checked(buffer[at:] + more, line), 0
             return bool(more)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
@@ -94,6 +95,8 @@ def _choose(source: Source, listing: list[str], card: Path | None, for_eval: boo
             if not names:
                 raise UserError(f'{source.path} has no configuration or folder "{source.name}". Correct "name".')
         splits = _splits_by_name(names, source.split)
+        if "dataset_dict.json" in listing:  # A saved DatasetDict keeps each split in a folder of its name.
+            splits = {split: list(own) for split, own in groupby(names, lambda name: name.partition("/")[0])}
     defaults = ["validation", "test", "train"] if for_eval else ["train"]
     wanted = source.split or next((split for split in defaults if split in splits), None)
     if wanted is None and len(splits) == 1:

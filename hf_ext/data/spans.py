@@ -5,19 +5,22 @@ the same text once the markers are taken out, the markers show where each messag
 Nothing is searched for, so text that repeats or that looks like the template's own cannot mislead.
 """
 
+import bisect
 import json
 import os
 import re
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from hf_ext.data.conversation import Conversation, Message
+from hf_ext.data.markers import MARKER, Marked, mark
 from hf_ext.data.readers import RowError
 from hf_ext.errors import UserError
 
-MARKER = re.compile(r"zq7c1e9f(\d+)x")
-REASONING = re.compile(r"(\s*(?:<think>)?\s*)((?:(?!<think>).)*?)</think>", re.DOTALL)
+# Text that no data holds: an answer to look for, and the place of a message in a layout.
+PROBE, SLOT = "zq7c1e9fy", "zq7c1e9fs"
 OTHER_TEMPLATE = 'Set "chat_template" to a template that can, or change the row.'
 Tools = list[dict[str, Any]] | None
 
@@ -29,71 +32,47 @@ class Rendered(NamedTuple):
     reasoning_removed: int
 
 
-@dataclass
-class Marked:
-    """Messages with markers in them. Marker n stands in the message and part `owners[n]`."""
-
-    messages: list[Message] = field(default_factory=list)
-    owners: list[tuple[int, str]] = field(default_factory=list)
-
-    def add(self, message: Message) -> None:
-        message = dict(message)
-        if message.get("reasoning_content", "").strip():
-            message["reasoning_content"] = self._open(message["reasoning_content"], "reasoning")
-        content = message.get("content", "")
-        thought = ""
-        if message["role"] == "assistant" and "</think>" in content and (match := REASONING.match(content)):
-            thought, content = match[0], content[match.end() :]
-            if match[2]:
-                thought = match[1] + self._marker("reasoning") + thought[match.end(1) :]
-        if content.strip() or "tool_calls" not in message:
-            core = content.rstrip()
-            content = self._open(core, "text") + self._marker("text") + content[len(core) :]
-        if "content" in message:
-            message["content"] = thought + content
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                {**call, "function": {**call["function"], "name": self._open(call["function"]["name"], "tool call")}}
-                for call in calls
-            ]
-        self.messages.append(message)
-
-    def _marker(self, part: str) -> str:
-        self.owners.append((len(self.messages), part))
-        return f"zq7c1e9f{len(self.owners) - 1}x"
-
-    def _open(self, text: str, part: str) -> str:
-        """Inside any leading whitespace, which a template may trim."""
-        core = text.lstrip()
-        return text[: len(text) - len(core)] + self._marker(part) + core
-
-
-def _marked(messages: list[Message], system_too: bool = True) -> Marked:
-    marked = Marked()
-    for message in messages:
-        if system_too or message["role"] != "system":
-            marked.add(message)
-        else:
-            marked.messages.append(message)
-    return marked
-
-
 class Renderer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._headers: dict[str, int] = {}
+        self._layout = lru_cache(maxsize=1000)(self._find_layout)
         odd = [token for token in tokenizer.all_special_tokens if not re.fullmatch(r"<[^<>\s]+>", token)]
         self._tag = re.compile("|".join([r"<[^<>\s]+>", r"\[/?[A-Z_]{3,}\]", *map(re.escape, odd)]))
-        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": PROBE}
         try:
             self.ends = self._find_ends([question, answer], [question, answer], None)
         except RowError as error:
             raise UserError(f"With a plain question and answer, {error}") from None
 
     def render(self, conversation: Conversation) -> Rendered:
-        messages, text = self._render_calls(conversation.messages, conversation.tools)
         if conversation.tools and not self._shows_tools:
             raise RowError(f"the chat template cannot show the row's tools. {OTHER_TEMPLATE}")
+        messages, text = self._render_calls(conversation.messages, conversation.tools)
+        if not conversation.tools and all(map(_is_plain, messages)):
+            # Plain rows with the same roles mostly differ only in their text, which spares the second render.
+            forms, stops = self._layout(tuple(m["role"] for m in messages), tuple(conversation.answers))
+            written = [message["content"] for message in messages]
+            for contents in (written, [content.strip() for content in written]):
+                pieces = [form.format(*contents) for form in forms]
+                if pieces and "".join(pieces) == text:
+                    bounds = list(accumulate(map(len, pieces)))
+                    return Rendered(text, list(zip(bounds[:-1:2], bounds[1::2], strict=True)), stops, 0)
+        return self._find_spans(replace(conversation, messages=messages), text)
+
+    def _find_layout(self, roles: tuple[str, ...], answers: tuple[int, ...]) -> tuple[list[str], set[str]]:
+        """Format strings for the untrained and the trained stretches, in turn, of a conversation with these roles."""
+        messages = [{"role": role, "content": f"{SLOT}{index}_"} for index, role in enumerate(roles)]
+        try:
+            text, spans, stops, _ = self._find_spans(Conversation(messages, list(answers)), self._apply(messages, None))
+        except RowError:
+            return [], set()
+        pieces = [text[start:end] for start, end in pairwise([0, *chain.from_iterable(spans), len(text)])]
+        escaped = [piece.replace("{", "{{").replace("}", "}}") for piece in pieces]
+        return [re.sub(rf"{SLOT}(\d+)_", r"{\1}", piece) for piece in escaped], stops
+
+    def _find_spans(self, conversation: Conversation, text: str) -> Rendered:
+        messages = conversation.messages
         marked, positions = self._locate(messages, conversation.tools, text)
         first = dict(reversed(positions))  # A call's name may come again, above its result.
         removed = 0
@@ -104,17 +83,18 @@ class Renderer:
                     raise RowError(f"the chat template cannot show the {part} of {where}. {OTHER_TEMPLATE}")
                 removed += 1
 
-        found: dict[int, list[int]] = {}  # for each message, the places of its markers in `positions`
-        for order, (number, position) in enumerate(positions):
-            if first[number] == position:
-                found.setdefault(marked.owners[number][0], []).append(order)
-        bounds = [position for _, position in positions] + [len(text)]
+        order = [number for number, position in positions if first[number] == position]
+        found: dict[int, list[int]] = {}  # for each message, the places of its markers in `order`
+        for place, number in enumerate(order):
+            found.setdefault(marked.owners[number][0], []).append(place)
+        bounds = [first[number] for number in order] + [len(text)]
+        everywhere = [0] + [position for _, position in positions]
         spans, stops = [], set()
         for index in conversation.answers:
             begin, last = found[index][0], found[index][-1]
             if last - begin + 1 != len(found[index]):
                 raise RowError(f"the chat template cannot keep message {index + 1} in one piece. {OTHER_TEMPLATE}")
-            gap = bounds[begin - 1] if begin else 0
+            gap = everywhere[bisect.bisect_left(everywhere, bounds[begin], 1) - 1]
             start = gap + self._header(text[gap : bounds[begin]], marked.messages[:index], conversation.tools)
             end, stop = self._end(text, bounds[last], bounds[last + 1], messages[index])
             spans.append((start, end))
@@ -148,7 +128,7 @@ class Renderer:
         """(marker, position in `text`) for every marker in the order rendered."""
         # A template may act on a system message that is empty or ends in a switch such as /no_think.
         for system_too in (True, False):
-            marked = _marked(messages, system_too)
+            marked = mark(messages, system_too)
             pieces = MARKER.split(self._apply(marked.messages, tools))
             if "".join(pieces[::2]) == text:
                 positions, position = [], 0
@@ -165,8 +145,8 @@ class Renderer:
         if (length := self._headers.get(gap)) is None:
             prompt = self._apply(before, tools, prompt=True)
             if prompt == self._apply(before, tools):  # No generation prompt: the header is all before a plain answer.
-                prompt = self._apply([*before, {"role": "assistant", "content": "zq7c1e9fy"}], tools)
-                prompt = prompt.partition("zq7c1e9fy")[0]
+                prompt = self._apply([*before, {"role": "assistant", "content": PROBE}], tools)
+                prompt = prompt.partition(PROBE)[0]
             length = len(_shared_start(gap, MARKER.split(prompt)[-1]))
             if len(self._headers) < 10_000 and len(gap) < 1000:
                 self._headers[gap] = length
@@ -186,24 +166,14 @@ class Renderer:
 
     def _find_ends(self, turn: list[Message], following: list[Message], tools: Tools) -> list[str]:
         """The end-of-turn token: the last tag that follows an answer both at the end of a conversation and inside."""
-        turn, _ = self._render_calls(turn, tools)
-        whole, _ = self._render_calls(turn + following, tools)
-        marked = _marked(turn)
-        number = str(len(marked.owners) - 1)
-
-        def after(messages: list[Message]) -> str:
-            pieces = MARKER.split(self._apply(messages, tools))
-            if number not in pieces[1::2]:
-                what = "tool calls" if tools else "the answer"
-                raise RowError(f"the chat template cannot show {what}. {OTHER_TEMPLATE}")
-            return pieces[2 * pieces[1::2].index(number) + 2]
-
-        final, inner = after(marked.messages), after(_marked(whole).messages)
-        if tools and "zq7c1e9fy" not in final:
-            raise RowError(f"the chat template cannot show the arguments of a tool call. {OTHER_TEMPLATE}")
+        _, shown, final = self._render_calls(turn, tools)[1].partition(PROBE)
+        if not shown:
+            what = "a tool call's arguments" if tools else "the answer"
+            raise RowError(f"the chat template cannot show {what}. {OTHER_TEMPLATE}")
+        inner = self._render_calls(turn + following, tools)[1].partition(PROBE)[2]
         shared = self._tag.findall(_shared_start(final, inner))
         if tools:
-            return [tag for tag in shared if tag in self.ends][:1] or shared[-1:] or self.ends
+            return self.ends if any(end in final for end in self.ends) or not shared else shared[-1:]
         if self.tokenizer.eos_token in shared:
             return [self.tokenizer.eos_token]
         if shared:
@@ -219,7 +189,7 @@ class Renderer:
 
     @cached_property
     def _call_ends(self) -> list[str]:
-        function = {"name": "probe_tool", "arguments": {"key": "zq7c1e9fy"}}
+        function = {"name": "probe_tool", "arguments": {"key": PROBE}}
         call = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
         result = {"role": "tool", "name": "probe_tool", "tool_call_id": "call00001", "content": "R"}
         return self._find_ends([{"role": "user", "content": "Q"}, call], [result], _PROBE_TOOLS)
@@ -233,6 +203,10 @@ _PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", 
 _PROBE_TOOLS = [
     {"type": "function", "function": {"name": "probe_tool", "description": "D", "parameters": _PROBE_PARAMETERS}}
 ]
+
+
+def _is_plain(message: Message) -> bool:
+    return len(message) == 2 and "content" in message and "</think>" not in message["content"]
 
 
 def _shared_start(one: str, other: str) -> str:

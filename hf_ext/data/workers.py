@@ -1,0 +1,62 @@
+"""A function mapped over chunks in forked processes, in order and in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain, islice
+from typing import Any
+
+WORTH_A_FORK = 4  # chunks
+MOST_PROCESSES = 8  # One reader cannot feed more.
+
+_function: Callable[[Any], Any]
+
+
+def default_processes() -> int:
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 1
+    return min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
+
+
+def map_chunks(function: Callable[[Any], Any], chunks: Iterable[Any], processes: int) -> Iterator[Any]:
+    chunks = iter(chunks)
+    # The first chunk runs here, so that every worker inherits what the function works out once.
+    yield from map(function, islice(chunks, 1))
+    ahead = list(islice(chunks, WORTH_A_FORK if processes > 1 else 0))
+    if len(ahead) < WORTH_A_FORK:
+        yield from map(function, chain(ahead, chunks))
+        return
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (function,)) as pool:
+        pending: deque[Future[Any]] = deque()
+        for chunk in chain(ahead, chunks):
+            pending.append(pool.submit(_call, chunk))
+            if len(pending) > 2 * processes:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _start(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's threads do not exist here.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+
+
+def _leave_with_parent() -> None:
+    """An orphan would wait for work for ever, and keep the cache's lock, which it inherited."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _call(chunk: Any) -> Any:
+    return _function(chunk)

@@ -1,0 +1,127 @@
+import csv
+import gzip
+import io
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from hf_ext.data import readers
+from hf_ext.errors import UserError
+from tests.data.rows import answers, pairs, tokens
+
+TEXTS = ["NA", "None", "null", "007", "TRUE", "2024-01-05", "1.50", 'a, "b"; c\td', "two\nlines", " é😀\u2028 "]
+ROWS = [{"question": f"q {i}", "answer": text} for i, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("question", "answer")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return out.getvalue()
+
+
+def arrow(writer):
+    sink, rows = pa.BufferOutputStream(), pa.Table.from_pylist(ROWS)
+    with writer(sink, rows.schema) as opened:
+        opened.write_table(rows)
+    return sink.getvalue().to_pybytes()
+
+
+SAVED = {
+    "clean.jsonl": JSONL,
+    "bom and crlf.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n"),
+    "blank lines.jsonl": "\n" + JSONL.replace("\n", "\n  \n"),
+    "lines.json": JSONL,
+    "data [v2].jsonl": JSONL,
+    "list.json": json.dumps(ROWS, indent=2),
+    "one line.JSON": json.dumps(ROWS),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "capitals.jsonl": [{" Question": row["question"], "ANSWER ": row["answer"]} for row in ROWS],
+    "unused.jsonl": [{**row, "id": [None, 1, "x", [2], {}][i % 5]} for i, row in enumerate(ROWS)],
+    "clean.csv": table(),
+    "excel.csv": "\ufeff" + table(";").replace("\n", "\r\n") + ";\r\n",
+    "tabs.csv": table("\t"),
+    "tabs.tsv": table("\t"),
+    "title.csv": "Support answers, week 2, final\n,\n" + table(),
+    "hint.csv": "sep=;\n" + table(";"),
+    "capitals.csv": table(header=("Question ", " Answer")),
+    "rows.parquet": arrow(pq.ParquetWriter),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_text_reaches_the_tokenizer_as_written_however_the_file_was_saved(name, write, prepare, tokenizer):
+    train = prepare(write(SAVED[name], name)).train
+    assert answers(tokenizer, train) == TEXTS
+    assert tokens(train) == tokens(prepare(write(ROWS)).train)
+
+
+def test_a_number_as_an_answer_is_its_spelling(write, prepare, tokenizer):
+    numbers = ["7", "1.50", "1e3", "0", "true", "12345678901234567890123"]
+    path = write("".join(f'{{"question": "q", "answer": {number}}}\n' for number in numbers))
+    assert answers(tokenizer, prepare(path).train) == numbers
+
+
+def test_lines_above_the_header_are_reported(write, prepare):
+    assert "the header is line 3" in prepare(write(SAVED["title.csv"], "a.csv")).summary.notes[0]
+
+
+GOOD = '{"question": "q", "answer": "a"}\n'
+BROKEN = [
+    ("a.jsonl", GOOD + '{"question": "q", "answer": \n' + GOOD, "line 2: the row is not valid JSON"),
+    ("a.jsonl", GOOD + "\n" + GOOD[:20], "line 3: the row is not valid JSON"),
+    ("a.jsonl", GOOD + "hello\n", "line 2: a row must be a JSON object"),
+    ("a.jsonl", GOOD + '{"question": "q"}\n', 'line 2: the row has no "answer"'),
+    ("a.jsonl", GOOD + '{"question": "q", "answer": "\\ud83d"}\n', "line 2: .* half of a character"),
+    ("a.jsonl", GOOD + '{"question": "q", "answer": ["a"]}\n', "line 2: the completion is a list"),
+    ("a.jsonl", GOOD.encode() * 2 + '{"question": "é"}'.encode("cp1252"), "line 3: the text is not UTF-8"),
+    ("a.jsonl", GOOD + '{"x": ' + "[" * 200 + "]" * 200 + "}", "line 2: .* limit of 100 levels"),
+    ("a.jsonl", '{"x": ' + "[" * 100_000, "line 1: .* limit of 100 levels"),
+    ("a.json", "[\n" + GOOD + GOOD + "]", "line 3: .* comma is missing"),
+    ("a.json", "[\n" + GOOD, "line 3: the file ends before its list"),
+    ("a.json", "[]", "line 1: the file has no rows"),
+    ("a.jsonl", "", "line 1: the file has no rows"),
+    ("a.csv", "question,answer\n", "line 1: the file has no rows"),
+    ("a.txt", "\n", "line 1: the file has no rows"),
+    ("a.csv", 'question,answer\nq,"a\nb"\nq,a,b\n', "line 4: the row has 3 cells"),
+    ("a.csv", "question,answer\nq\n", "line 2: the row has 1 cell"),
+    ("a.csv", 'question,answer\nq,"a\nq,b\n', "line 2: broken quotes"),
+    ("a.csv", "question,answer,answer\nq,a,b\n", "line 2: the columns .* could each be the completion"),
+    ("a.csv", "question,answer\nq,a\n".encode("utf-16"), "line 1: the text is not UTF-8"),
+    ("a.txt", b"one\ntwo \xff\n", "line 2: the text is not UTF-8"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged"),
+    ("a.jsonl.zst", b"not packed", "damaged"),
+    ("a.parquet", b"version https://git-lfs", "damaged"),
+    ("a.xlsx", b"PK", "unknown file type"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_file_is_refused_with_its_name_and_line(name, content, message, write, prepare):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        prepare(write(content, name))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_row_past_the_size_limit_is_refused(name, write, prepare):
+    long = "a" * (readers.MAX_ROW_CHARS + 1)
+    with pytest.raises(UserError, match="line 2: the row is longer than the limit"):
+        prepare(write(f"text\n{long}" if name == "a.csv" else f'{{"text": "a"}}\n{{"text": "{long}"}}', name))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_json_is_read_alike_wherever_the_blocks_end(seed, monkeypatch):
+    rng = random.Random(seed)
+    values = [None, True, False, -1.5e-7, "😀\n" * 9, [[], {}], 12345, float("-inf")]
+    rows = [{**row, "x": rng.choices(values, k=rng.randint(0, 5))} for row in pairs(200)]
+    monkeypatch.setattr(readers, "JSON_BLOCK_CHARS", rng.randint(1, 50))
+    read = list(readers.Reader("a.jsonl", io.BytesIO("\n".join(map(json.dumps, rows)).encode()), bool))
+    assert [(row.place, row.values) for row in read] == [(f"a.jsonl line {i}", row) for i, row in enumerate(rows, 1)]
+    listed = readers.Reader("a.json", io.BytesIO(json.dumps(rows, indent=1).encode()), bool)
+    assert [row.values for row in listed] == rows
