@@ -1,5 +1,6 @@
 """Train from a recipe: `python -m hf_ext.run RECIPE [--key value ...]`."""
 
+import errno
 import sys
 import time
 
@@ -15,19 +16,18 @@ SECONDS_FOR_RANK_ZERO = 5
 
 def run(recipe: Recipe, signals: Signals) -> None:
     with importing():  # These take seconds, which a refused recipe never waits for.
-        from hf_ext.engines import training_arguments
         from hf_ext.model import load_model
         from hf_ext.runner.deliver import deliver
         from hf_ext.runner.prepare import prepare
-        from hf_ext.runner.start import build_trainer, open_folder
+        from hf_ext.runner.start import build_trainer, open_folder, run_arguments
         from hf_ext.runner.train import train
 
     tokenizer, data = prepare(recipe)  # Before the process group starts, so that no rank can time out waiting.
-    args = training_arguments(recipe, recipe.training.get("output_dir", "outputs"), data.train)
-    with open_folder(recipe, data, args) as claim:
+    with open_folder(recipe, data) as claim:
         if claim.record.trained:
             say(f"{claim.folder.path} is already trained. To train it again, pass --overwrite_output_dir.")
         else:
+            args = run_arguments(recipe, claim, data)
             tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
             model = load_model(recipe.model, tokenizer, args, **tokens)
             train(build_trainer(recipe, claim, model, tokenizer, data, args, signals), tokenizer, data)
@@ -59,6 +59,11 @@ def main(argv: list[str] | None = None) -> int:
             time.sleep(SECONDS_FOR_RANK_ZERO)
         print(error, file=sys.stderr)
         return error.exit_status
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"The disk is full ({error}). Make room, and run the same command again.", file=sys.stderr)
+        return 1
     return 0
 
 

@@ -57,10 +57,11 @@ class Checkpoint:
         return (_read(self.state_file).get("stateful_callbacks") or {}).get(STATE_KEY, {}).get("run_id", "")
 
     @property
-    def has_optimizer_state(self) -> bool:
-        """Trainer and FSDP write it as `optimizer*`, and DeepSpeed under `global_step*`."""
-        state = [*self.path.glob("optimizer*"), *self.path.glob("global_step*")]
-        return bool(state) and (self.path / "scheduler.pt").exists()
+    def engine(self) -> str | None:
+        """Whose optimizer state it holds, if any: each engine reads only its own."""
+        marks = {"Trainer": "optimizer.pt", "FSDP": "optimizer*", "DeepSpeed": "global_step*"}
+        found = (engine for engine, pattern in marks.items() if any(self.path.glob(pattern)))
+        return next(found, None) if (self.path / "scheduler.pt").exists() else None
 
     def damage(self) -> str | None:
         """What is wrong with it, or None if it is whole."""

@@ -31,6 +31,10 @@ def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
             f"{recipe.name}: this run is steered by its held-out loss, and no rows are held out. "
             "Set eval_size or eval_dataset."
         )
+    known = ["eval_loss", *(f"eval_{name}_loss" for name in data.eval if len(data.eval) > 1)]
+    metric = recipe.training.get("metric_for_best_model", "loss")
+    if f"eval_{metric.removeprefix('eval_')}" not in known:
+        raise UserError(f'{recipe.name}: metric_for_best_model is "{metric}". Use one of {", ".join(known)}.')
     return tokenizer, data
 
 

@@ -54,8 +54,8 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
         found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
     before, now = saved.hardware, record.hardware
     if not found and before["processes"] != now["processes"]:
-        if saved.examples_per_step != record.examples_per_step or recipe.run.scale_lr_by_processes:
-            found.append(f"there were {before['processes']} processes, which set the size of its steps")
+        if not recipe.run.examples_per_step or recipe.run.scale_lr_by_processes:
+            found.append(f"the number of processes was {before['processes']}, and its step size or rate depends on it")
         elif "deepspeed" in recipe.training and not saved.trained:
             found.append(f"DeepSpeed split its checkpoints over {before['processes']} processes")
     return found
@@ -86,6 +86,21 @@ def named_checkpoint(recipe: Recipe, record: RunRecord) -> Checkpoint:
         key = "model_name_or_path" if recipe.model.finetune_type == "full" else "adapter_name_or_path"
         raise refusal(checkpoint.path, found, f"start a new run from its weights with {key}")
     return checkpoint
+
+
+def refuse_other_engine(checkpoint: Path, engine: str) -> None:
+    """Upstream would go on with a new optimizer and schedule, and say nothing."""
+    saved = Checkpoint(checkpoint).engine
+    if saved is None and engine != "Trainer":
+        raise UserError(
+            f"{checkpoint} has no optimizer state, and {engine} cannot resume without it. Start a new run from its "
+            "weights, with model_name_or_path or adapter_name_or_path."
+        )
+    if saved not in (None, engine):
+        raise UserError(
+            f"{checkpoint} holds {saved}'s optimizer state, which {engine} cannot read. "
+            "Start the run with the launcher, or without one, as it was first started."
+        )
 
 
 def saved_plan(checkpoint: Path, recipe: Recipe) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,17 +15,16 @@ from transformers.integrations import TensorBoardCallback
 
 from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
-from hf_ext.console import say
+from hf_ext.console import is_rank_zero, say
 from hf_ext.data import PreparedData
 from hf_ext.errors import UserError
-from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.outputs.hub import check_hub
 from hf_ext.outputs.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.prepare import step_batches
-from hf_ext.runner.resume import saved_plan
+from hf_ext.runner.resume import refuse_other_engine, saved_plan
 from hf_ext.runner.signals import Signals
 from hf_ext.runner.trainer import RunTrainer
 
@@ -32,44 +32,40 @@ _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets
 
 
 @contextmanager
-def open_folder(recipe: Recipe, data: PreparedData, args: Any) -> Iterator[Claim]:
-    """Rank 0 chooses the folder and the checkpoint, and holds the lock. This sets `args.output_dir`."""
+def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
+    """The ranks meet. Rank 0 chooses the folder and the checkpoint, and holds the lock."""
+    engines.join_ranks(recipe.training)
     record = RunRecord(
         run_id=uuid.uuid4().hex[:12],
         name=recipe.name,
         data_fingerprint=data.fingerprint,
         data=asdict(data.summary),
         versions=_versions(),
-        hardware={
-            "devices": engines.describe_devices(args),
-            "processes": args.world_size,
-            "engine": engines.engine_name(args),
-            "precision": "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
-        },
-        examples_per_step=engines.examples_per_step(recipe, args),
+        hardware={"processes": int(os.environ.get("WORLD_SIZE", "1"))},
     )
     with ExitStack() as held:
         claim: Any = None
-        with failing_together(args.output_dir):
-            if args.process_index == 0:
+        with failing_together("The output folder"):
+            if is_rank_zero():
                 claim = claim_folder(recipe, record, held)
                 if not claim.record.trained:
                     _check_repos(recipe)
-                    if "wandb" in args.report_to:
+                    if "wandb" in recipe.training["report_to"]:
                         held.callback(_start_wandb(recipe, claim).finish)
-        claim = from_rank_zero(claim)
-        args.output_dir = str(claim.folder.path)
-        yield claim
+        yield from_rank_zero(claim)
 
 
-def build_trainer(
-    recipe: Recipe, claim: Claim, model: Any, tokenizer: Any, data: PreparedData, args: Any, signals: Signals
-) -> RunTrainer:
-    if claim.checkpoint and (args.deepspeed or args.fsdp) and not Checkpoint(claim.checkpoint).has_optimizer_state:
-        raise UserError(
-            f"{claim.checkpoint} has no optimizer state, and {claim.record.hardware['engine']} cannot resume without "
-            "it. Start a new run from its weights, with model_name_or_path or adapter_name_or_path."
-        )
+def run_arguments(recipe: Recipe, claim: Claim, data: PreparedData) -> Any:
+    """TrainingArguments for this machine, with the runner's own evaluation settings."""
+    args = engines.training_arguments(recipe, claim.folder.path, data.train)
+    if claim.checkpoint:
+        refuse_other_engine(claim.checkpoint, "DeepSpeed" if args.deepspeed else "FSDP" if args.fsdp else "Trainer")
+    claim.record.examples_per_step = engines.examples_per_step(recipe, args)
+    claim.record.hardware |= {
+        "devices": engines.describe_devices(args),
+        "engine": engines.engine_name(args),
+        "precision": "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
+    }
     args.max_length = data.summary.max_length  # The planner cannot measure a stream.
     args.eval_on_start = bool(data.eval) and claim.checkpoint is None and recipe.training.get("eval_on_start", True)
     if not data.eval and args.eval_strategy != "no":
@@ -80,6 +76,12 @@ def build_trainer(
         args.greater_is_better = bool(args.greater_is_better)
     if recipe.run.early_stopping_patience and args.save_strategy != "no":
         args.load_best_model_at_end = recipe.training.get("load_best_model_at_end", True)
+    return args
+
+
+def build_trainer(
+    recipe: Recipe, claim: Claim, model: Any, tokenizer: Any, data: PreparedData, args: Any, signals: Signals
+) -> RunTrainer:
     trainer = RunTrainer(
         recipe=recipe,
         claim=claim,
@@ -127,6 +129,8 @@ def _start_wandb(recipe: Recipe, claim: Claim) -> Any:
     """Upstream's callback logs to the run that is open. Under our id, a resumed run is one run there too."""
     import wandb
 
+    if token := recipe.run.hub_token:  # W&B uploads the command line.
+        sys.argv[:] = [word.replace(token, "<token>") for word in sys.argv]
     try:
         return wandb.init(
             project=recipe.run.wandb_project or os.environ.get("WANDB_PROJECT", "hf_ext"),

@@ -27,6 +27,7 @@ def say_plan(trainer: Any) -> None:
     _say_rows(
         Model=f"{model.model_name_or_path}, {method}, {trained:,} weights trained",
         Data=f"{examples}; {data['eval_examples'] or 'none'} held out",
+        Notes="\n".join(data["notes"]),
         Steps=f"{state.max_steps:,} of {claim.record.examples_per_step:,} examples, "
         f"learning rate {args.learning_rate:g} ({schedule})",
         Machine=f"{hardware['devices']}, {hardware['engine']}, {hardware['precision']}",
@@ -71,4 +72,6 @@ def _say_rows(**rows: str) -> None:
         break_long_words=False,
         break_on_hyphens=False,
     )
-    say("\n".join(wrapper.fill(f"{label:{LABEL_WIDTH}}{text}") for label, text in rows.items() if text))
+    for label, text in rows.items():
+        for number, line in enumerate(text.splitlines()):
+            say(wrapper.fill(f"{'' if number else label:{LABEL_WIDTH}}{line}"))

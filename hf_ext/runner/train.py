@@ -44,6 +44,8 @@ def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
     if trainer.losses_step != final_step or final_step != state.global_step:
         trainer.measure_held_out()
     metrics = _metrics(trainer) | {"final_step": final_step}
+    if not math.isfinite(metrics.get("eval_loss", 0)):
+        raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids)
     samples.finish(trainer.losses)
     claim.record.trained = True

@@ -179,7 +179,18 @@ class RunTrainer(Trainer):
         if stopper := self._stopper():
             saved = self.state.stateful_callbacks.setdefault(type(stopper).__name__, stopper.state())
             vars(stopper).update(saved["attributes"])
+        if self.claim.checkpoint and self.args.load_best_model_at_end and self.state.best_global_step:
+            self._find_best([self.claim.folder.path, self.claim.checkpoint.parent])
         return position
+
+    def _find_best(self, folders: list[Path]) -> None:
+        """By its step, not its recorded path: the folder may have been moved."""
+        state = self.state
+        places = (Checkpoint(folder / f"checkpoint-{state.best_global_step}") for folder in folders)
+        state.best_model_checkpoint = next((str(place.path) for place in places if place.damage() is None), None)
+        if state.best_model_checkpoint is None:
+            say(f"The best checkpoint, of step {state.best_global_step}, is lost. The best from here on will be kept.")
+            state.best_global_step = state.best_metric = None
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         stopper = self._stopper()
@@ -193,7 +204,7 @@ class RunTrainer(Trainer):
         super()._run_epoch(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        if Checkpoint(Path(checkpoint)).has_optimizer_state:
+        if Checkpoint(Path(checkpoint)).engine:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         step = self.state.global_step

@@ -1,5 +1,6 @@
 """Things that go wrong, or are watched, inside a forked run."""
 
+import errno
 import os
 import resource
 import signal
@@ -104,6 +105,11 @@ class FullDisk(Fault):
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == self.step:
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+class NoSpaceForLogs(Fault):
+    def on_log(self, args, state, control, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class SlowWriter(Fault):

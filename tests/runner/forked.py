@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -41,10 +43,16 @@ def flags(settings):
     return [word for key, value in words.items() if value != "null" for word in (f"--{key}", str(value))]
 
 
-def run(settings, *faults, ranks=1, cwd=None, env=None, gpu=False):
+def run(settings, *faults, ranks=1, cwd=None, env=None, recipe=None, gpu=False):
     """Each of `faults` is called in the new processes before the run. Like a launcher, this ends survivors."""
     env = {**os.environ, "COLUMNS": "80", **(env or {})}
-    argv = flags(settings if gpu else {**settings, "use_cpu": True})
+    argv = [*([recipe] if recipe else []), *flags(settings if gpu else {**settings, "use_cpu": True})]
+    if gpu:  # CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn")
+    else:
+        context, env["CUDA_VISIBLE_DEVICES"] = CONTEXT, ""
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+            forkserver.ensure_running()
     if ranks > 1:
         with socket.create_server(("127.0.0.1", 0)) as free:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
@@ -54,7 +62,7 @@ def run(settings, *faults, ranks=1, cwd=None, env=None, gpu=False):
         for rank in range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
             arguments = (argv, faults, env | own, str(cwd or Path.cwd()), log.name)
-            processes.append(CONTEXT.Process(target=_main, args=arguments))
+            processes.append(context.Process(target=_main, args=arguments))
             processes[-1].start()
         _wait(processes)
         return Result([process.exitcode for process in processes], log.read())
@@ -74,9 +82,15 @@ def _wait(processes):
 
 
 def _main(argv, faults, env, cwd, log):
+    from huggingface_hub import constants
+
     from hf_ext.run import main
 
     os.environ.update(env)
+    sys.argv[1:] = argv
+    if "HF_ENDPOINT" in env:  # The client read its environment when the server imported it.
+        constants.ENDPOINT, constants.HF_HUB_DISABLE_XET = env["HF_ENDPOINT"], True
+        constants.HF_HUB_OFFLINE = env.get("HF_HUB_OFFLINE") == "1"
     os.chdir(cwd)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)

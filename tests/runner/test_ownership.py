@@ -20,14 +20,7 @@ def claim(base, tmp_path, monkeypatch):
 
     def launch(held=None, fingerprint="data", processes=1, **settings):
         recipe = load_recipe(flags(base | settings))
-        size = recipe.run.examples_per_step or 8 * processes
-        record = RunRecord(
-            run_id="new",
-            name="run",
-            data_fingerprint=fingerprint,
-            hardware={"processes": processes},
-            examples_per_step=size,
-        )
+        record = RunRecord(run_id="new", name="run", data_fingerprint=fingerprint, hardware={"processes": processes})
         with ExitStack() as own:
             folder = claim_folder(recipe, record, held or own).folder
         if held is None:
@@ -75,7 +68,7 @@ def test_number_of_processes_may_change_only_if_the_steps_stay_the_same(claim):
     claim(output_dir="fixed")
     assert claim(output_dir="fixed", processes=2) == "fixed"
     claim(output_dir="scaled", examples_per_step=None)
-    with pytest.raises(UserError, match="there were 1 processes"):
+    with pytest.raises(UserError, match="number of processes was 1"):
         claim(output_dir="scaled", examples_per_step=None, processes=2)
 
 
@@ -97,7 +90,9 @@ def test_newer_format_is_refused(claim):
 
 def test_overwrite_does_not_delete_the_runs_own_input(claim, finished):
     with pytest.raises(UserError, match="would delete .*adapter_name_or_path"):
-        claim(output_dir=finished, overwrite_output_dir=True, adapter_name_or_path=finished / "final")
+        claim(
+            output_dir=finished, overwrite_output_dir=True, adapter_name_or_path=finished / "final", lora_dropout=None
+        )
     assert (finished / "final/adapter_model.safetensors").exists()
 
 

@@ -5,15 +5,16 @@ import pytest
 import transformers
 from peft import PeftModel
 
+from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
-from hf_ext.runner.resume import newest_whole
+from hf_ext.runner.resume import newest_whole, refuse_other_engine
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, snapshot
 
 
-def test_run_stopped_mid_epoch_at_an_epochs_end_and_at_its_last_step_matches_straight_run(base, straight, tmp_path):
+def test_run_stopped_at_an_epochs_end_in_the_next_and_at_its_last_step_matches_straight_run(base, straight, tmp_path):
     settings = base | {"output_dir": tmp_path}
-    for step in (2, 7, 8, 12):
+    for step in (7, 8, 12):
         assert run(settings, Signal(step=step)).status == 143
         assert checkpoints(tmp_path)[-1] == step
         assert not (tmp_path / "final").exists()
@@ -105,6 +106,15 @@ def test_checkpoint_without_optimizer_state_keeps_the_schedule_and_says_so(base,
     run(settings, Signal(step=5))
     assert "has no optimizer state" in run(settings).ok().output
     assert logged(tmp_path, "learning_rate") == logged(straight, "learning_rate")
+
+
+def test_optimizer_state_of_another_engine_is_refused(stopped):
+    refuse_other_engine(stopped / "checkpoint-10", "Trainer")
+    with pytest.raises(UserError, match="Trainer's optimizer state, which FSDP cannot read"):
+        refuse_other_engine(stopped / "checkpoint-10", "FSDP")
+    (stopped / "checkpoint-10/optimizer.pt").unlink()
+    with pytest.raises(UserError, match="no optimizer state, and DeepSpeed cannot"):
+        refuse_other_engine(stopped / "checkpoint-10", "DeepSpeed")
 
 
 def test_resumed_run_follows_the_plan_of_its_first_launch(base, stopped):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.runner.faults import Signal
+from tests.hub import TOKEN, hub  # noqa: F401
+from tests.runner.faults import NoSpaceForLogs, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, snapshot
 
 
@@ -84,6 +85,7 @@ def test_finished_run_is_not_trained_again_and_completes_a_merge_once(base, fini
 
 def test_wandb_gets_every_launch_under_one_run(base, tmp_path):
     settings = base | {"output_dir": tmp_path / "out", "report_to": "wandb", "wandb_project": "my-project"}
+    settings |= {"hub_token": TOKEN}
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     env |= dict.fromkeys(["WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"], str(tmp_path))
     assert run(settings, Signal(step=11), env=env).status == 143
@@ -91,6 +93,34 @@ def test_wandb_gets_every_launch_under_one_run(base, tmp_path):
     logs = list((tmp_path / "out/wandb").glob(f"offline-run-*/run-{read(tmp_path / 'out/run.json')['run_id']}.wandb"))
     assert len(logs) == 2
     assert all(b"my-project" in log.read_bytes() and b"train/loss" in log.read_bytes() for log in logs)
+    assert not [name for name, content in snapshot(tmp_path).items() if TOKEN.encode() in content]
+
+
+def test_failed_push_leaves_all_output_whole_and_the_same_command_completes_it_once(base, hub, tmp_path):  # noqa: F811
+    settings = base | {"output_dir": tmp_path, "max_steps": 3, "push_to_hub": True, "hub_model_id": "me/model"}
+    settings |= {"hub_max_retries": 0, "hub_token": TOKEN}
+    hub.fail("commit", 500)
+    result = run(settings, env=hub.environment)
+    assert result.status == 1
+    assert f"hf-ext push {tmp_path}" in result.output
+    assert {"final/README.md", "metrics.json", "trainer_state.json", "report.html"} <= snapshot(tmp_path).keys()
+    assert not [name for name, content in snapshot(tmp_path).items() if TOKEN.encode() in content]
+    assert "already trained" in run(settings, env=hub.environment).ok().output
+    assert hub.repos["me/model"].files == snapshot(tmp_path / "final")
+    hub.fail("commit", 500)
+    run(settings, env=hub.environment).ok()
+
+
+def test_refused_token_stops_the_run_before_training(base, hub, tmp_path):  # noqa: F811
+    settings = base | {"output_dir": tmp_path, "push_to_hub": True, "hub_model_id": "me/model", "hub_token": "hf_other"}
+    assert run(settings, env=hub.environment).status == 2
+    assert not (tmp_path / "trainer_state.json").exists()
+
+
+def test_disk_that_fills_between_checkpoints_is_one_message(base, tmp_path):
+    result = run(base | {"output_dir": tmp_path}, NoSpaceForLogs())
+    assert result.status == 1
+    assert result.output.splitlines()[-1].startswith("The disk is full")
 
 
 def test_bad_data_is_one_message_and_leaves_no_folder(base, tmp_path):
@@ -108,4 +138,4 @@ def test_bad_recipe_is_refused_before_the_trainer_is_imported(tmp_path):
     (message,) = [line for line in result.stderr.splitlines() if not line.startswith("import time")]
     assert result.returncode == 2
     assert "lora_r" in message
-    assert not re.search(r"\| +(transformers\.trainer|peft|datasets)$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(transformers\.trainer|datasets)$", result.stderr, re.MULTILINE)

@@ -53,17 +53,18 @@ def test_early_stopping_counts_across_a_resume_and_ships_the_best_model(base, ch
     unrelated = tmp_path / "unrelated.jsonl"
     unrelated.write_text(json.dumps({"prompt": "?", "completion": "ZQXJ#@%KWV^&*YFM~" * 4}) + "\n")
     settings = base | {"eval_size": None, "eval_dataset": unrelated, "early_stopping_patience": 3, "eval_steps": 1}
-    settings |= {"output_dir": tmp_path / "out", "max_steps": 40, "save_steps": 100, "save_total_limit": 1}
-    for _ in range(40):  # Stop at each step in turn, the last included.
-        step = max(checkpoints(tmp_path / "out"), default=0) + 2
-        if (result := run(settings, Signal(step=step))).status != 143:
-            break
-    result.ok()
+    settings |= {"max_steps": 40, "save_steps": 100, "save_total_limit": 1}
+    run(settings | {"output_dir": tmp_path / "straight"}).ok()
+    last = read(tmp_path / "straight/metrics.json")["steps"]
+    for step in (last - 1, last):
+        assert run(settings | {"output_dir": tmp_path / "moved"}, Signal(step=step)).status == 143
+    run(settings | {"output_dir": (tmp_path / "moved").rename(tmp_path / "out")}).ok()
     losses, metrics = logged(tmp_path / "out", "eval_loss"), read(tmp_path / "out/metrics.json")
     best = min(list(losses)[1:], key=losses.get)
     assert (metrics["final_step"], metrics["steps"], metrics["eval_loss"]) == (best, best + 3, losses[best])
     assert checkpoints(tmp_path / "out") == [best, best + 3]
     assert_same_weights(tmp_path / "out/final", tmp_path / f"out/checkpoint-{best}")
+    assert_same_weights(tmp_path / "out/final", tmp_path / "straight/final")
 
 
 def test_evaluation_at_an_epochs_end_survives_a_stop_at_that_step(base, tmp_path):
