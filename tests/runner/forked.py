@@ -15,12 +15,8 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-PRELOAD = [
-    *["pytest", "hf_ext.run", "hf_ext.runner.start", "hf_ext.runner.train", "hf_ext.runner.deliver"],
-    *["transformers.models.llama.modeling_llama", "torch.utils.tensorboard", "deepspeed", "tests.runner.faults"],
-]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(PRELOAD)
+CONTEXT.set_forkserver_preload(["tests.runner.preloaded"])
 
 
 @dataclass
