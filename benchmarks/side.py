@@ -64,7 +64,7 @@ def measure(side, work, job):
     if side.batch:
         chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
         rows = [row for chunk in chunks for row in sorted(chunk, key=lambda row: -len(row["input_ids"]))]
-    clock = []
+    clock, profiler = [], torch.profiler.profile()
 
     class Stopwatch(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -72,7 +72,9 @@ def measure(side, work, job):
                 if gpu:
                     torch.cuda.synchronize()
                 clock.append(time.perf_counter())
-            control.should_training_stop = state.global_step == steps
+            if job["profile"] and state.global_step >= steps:
+                profiler.start() if state.global_step == steps else profiler.stop()
+            control.should_training_stop = state.global_step == steps + job["profile"]
 
     options = {
         "liger": {"use_liger_kernel": True},
@@ -116,7 +118,7 @@ def measure(side, work, job):
     start = time.perf_counter()
     trainer.train()
 
-    log = [entry for entry in trainer.state.log_history if "loss" in entry]
+    log = [entry for entry in trainer.state.log_history if "loss" in entry][:steps]
     tokens = sum(len(row["input_ids"]) for row in rows[work.warm_up * size : steps * size])
     peak = torch.cuda.max_memory_reserved() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     plan = getattr(trainer, "plan", None)
@@ -127,7 +129,16 @@ def measure(side, work, job):
         "losses": [entry["loss"] for entry in log],
         "grad_norm": log[0].get("grad_norm"),
         "plan": plan.describe() if plan else getattr(trainer, "stock_reason", None),
+        "profile": busiest(profiler, gpu) if job["profile"] else "",
     }
+
+
+def busiest(profiler, gpu):
+    """The kernels, or on a CPU the operators, that took most of one step."""
+    events = [e for e in profiler.key_averages() if not gpu or e.device_type.name == "CUDA"]
+    times = sorted((e.self_device_time_total if gpu else e.self_cpu_time_total, e.count, e.key) for e in events)[::-1]
+    rows = [(sum(row[0] for row in times), sum(row[1] for row in times), "all"), *times[:24]]
+    return "".join(f"\n    {micros / 1000:9.1f} ms {count:6}  {name[:90]}" for micros, count, name in rows)
 
 
 def main():

@@ -89,10 +89,10 @@ def run_sides(sides, job, args, scratch):
 def compare(name, work, args, scratch, rate):
     """Print a workload's table, and return hf_ext's ratio to the fastest peer: as the recipe has it, and of all."""
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    count = work.batch * work.accumulation * (work.warm_up + work.timed)
+    count = work.batch * work.accumulation * (work.warm_up + work.timed + args.profile)
     (scratch / "rows.json").write_text(json.dumps(examples(work.data, args.data, tokenizer, count)))
     folder = model_folder(work.model, scratch, tokenizer)
-    job = {"work": asdict(replace(work, peers=[])), "model": folder, "rows": "rows.json"}
+    job = {"work": asdict(replace(work, peers=[])), "model": folder, "rows": "rows.json", "profile": args.profile}
     ours = [Side("hf_ext"), *(Side("hf_ext", max_memory_MB=size) for size in args.max_memory_MB)]
     peers = [side for side in [Side("trl")] * args.defaults + work.peers if side.library != "unsloth" or args.unsloth]
     sides = [side for side in dict.fromkeys(ours + peers) if any(word in str(side) for word in args.sides)]
@@ -106,7 +106,8 @@ def compare(name, work, args, scratch, rate):
         print(
             f"  {side!s:50}{speed:8,.0f}{speed / ceiling:9.0%}{found['peak_MB']:9,.0f}{found['warm_up_s']:8.1f}s"
             f"{found['grad_norm'] or 0:11.3f}  {found['losses'][0]:.4f} {found['losses'][-1]:.4f}"
-            + (f"\n    ({found['plan']})" if found["plan"] else ""),
+            + (f"\n    ({found['plan']})" if found["plan"] else "")
+            + found["profile"],
             flush=True,
         )
     theirs = {side: speed for side, speed in rates.items() if side.library != "hf_ext"}
@@ -128,6 +129,7 @@ def main():
     parser.add_argument("--defaults", action="store_true", help="also run TRL as it comes; on a GPU it always runs")
     parser.add_argument("--max_memory_MB", nargs="+", type=int, default=[], help="also run hf_ext in these budgets")
     parser.add_argument("--planned_steps", type=int, default=2000, help="the run's length, of which the start is timed")
+    parser.add_argument("--profile", action="store_true", help="also list where one more step spends its time")
     parser.add_argument("--tokenizer", default=SMOL_CHAT)
     parser.add_argument("--timeout", type=float, help="seconds for each side")
     args = parser.parse_args()

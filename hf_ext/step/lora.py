@@ -115,7 +115,9 @@ class _Lora(torch.autograd.Function):
         low = (x if rows is None else x * _mask(rows, columns, floor, x.dtype)) @ down.t()
         ctx.save_for_backward(x, weight, down, up, rows, columns, low)
         ctx.floor = floor
-        return _frozen_matmul(x, weight, len(up), True).addmm_(low, up.t())
+        out = _frozen_matmul(x, weight, len(up), True)
+        # Compiled by torch 2.11, a Function that returns the result of an in-place operation gets no gradient.
+        return out + low @ up.t() if torch.compiler.is_compiling() else out.addmm_(low, up.t())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """Compare the fast step with the model's own forward and backward pass, before relying on it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,9 @@ from hf_ext.step.examples import IGNORE, Example, Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.microbatch import flatten
 from hf_ext.step.plan import MIN_PREFIX, Plan
+
+# Config keys that make a causal LM random in training mode.
+_RANDOM = re.compile("^(?!classifier|summary).*(drop|jitter)")
 
 
 class Probe:
@@ -96,7 +100,7 @@ def undisturbed(flat: FlatModel) -> Iterator[None]:
     modes = {module: module.training for module in flat.model.modules()}
     checkpointed = [layer for layer in flat.parts.layers if layer.gradient_checkpointing]
     settings = flat.parts.config.to_dict().items()
-    random = any(value and isinstance(value, float) for key, value in settings if "drop" in key or "jitter" in key)
+    random = any(value and isinstance(value, float) for key, value in settings if _RANDOM.search(key))
     embedding = set(flat.parts.causal.get_input_embeddings().modules())
     try:
         for module in modes:
