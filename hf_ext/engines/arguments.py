@@ -22,7 +22,7 @@ from hf_ext.errors import UserError
 from hf_ext.model.precision import choose_precision
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import import_bitsandbytes_offline
-from hf_ext.recipe.arguments import Recipe
+from hf_ext.recipe.arguments import ModelArguments, Recipe
 
 # The fast step cuts its own micro-batches. This bounds the memory of a model that needs the stock step.
 LARGEST_BATCH = 4
@@ -46,7 +46,7 @@ def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Ma
     if settings.get("optim") == "adam_torch":
         settings["optim"] = "adamw_torch"  # optimizer_override replaces it
     if is_launched():
-        settings.setdefault("ddp_find_unused_parameters", _may_leave_weights_unused(load_config(recipe.model)))
+        _fit_engine_to_model(settings, recipe.model)
     if settings.get("fsdp") and device.type == "cpu":
         _allow_fsdp_on_cpu(settings)
     try:
@@ -143,8 +143,7 @@ def _set_up_fsdp(settings: dict[str, Any]) -> None:
         return
     if isinstance(config, str):
         config = json.loads(Path(config).read_text(encoding="utf-8-sig"))
-    config = {key.removeprefix("fsdp_"): value for key, value in config.items()}
-    settings["fsdp_config"] = {"cpu_ram_efficient_loading": True, **config}
+    settings["fsdp_config"] = {key.removeprefix("fsdp_"): value for key, value in config.items()}
 
 
 def _drop_what_is_lacking(settings: dict[str, Any], device: torch.device) -> None:
@@ -164,6 +163,15 @@ def _drop_what_is_lacking(settings: dict[str, Any], device: torch.device) -> Non
             say(f"{key} is not available on {here}, so it is off.")
     if device.type == "cpu" and settings.get("ddp_backend") not in (None, "gloo"):
         say(f"ddp_backend {settings.pop('ddp_backend')} is not available on a CPU, so gloo is used.")
+
+
+def _fit_engine_to_model(settings: dict[str, Any], model: ModelArguments) -> None:
+    config = load_config(model)
+    settings.setdefault("ddp_find_unused_parameters", _may_leave_weights_unused(config))
+    if settings.get("fsdp"):
+        # Accelerate ties the embeddings again after handing out rank 0's weights, which fails once PEFT wraps them.
+        tied_adapter = model.finetune_type != "full" and getattr(config, "tie_word_embeddings", False)
+        settings["fsdp_config"].setdefault("cpu_ram_efficient_loading", not tied_adapter)
 
 
 def _may_leave_weights_unused(config: Any) -> bool:

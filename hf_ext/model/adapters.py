@@ -1,19 +1,18 @@
 """Attach a new or an existing LoRA adapter."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from difflib import get_close_matches
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from peft.utils.integrations import gather_params_ctx
-from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from hf_ext.errors import UserError
 from hf_ext.model.pretrained import fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
+from hf_ext.model.sharded import as_if_unsharded
 from hf_ext.model.vocabulary import token_tables
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -26,7 +25,8 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
     else:
         config = _new_config(base, model, token_ids)
     try:
-        with _whole_tables(base, config, zero3):
+        sharded_rows = zero3 and getattr(config, "trainable_token_indices", None)
+        with as_if_unsharded(_read_by_peft(base, config), zero3) if sharded_rows else nullcontext():
             adapted = get_peft_model(base, config, revision=model.model_revision)
     except ValueError as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
@@ -105,19 +105,10 @@ def _load_saved_weights(adapted: Any, model: ModelArguments, name: str) -> None:
         raise UserError(f"{unsuited}: only one of them has {odd[0]}. Name the adapter's own base model.")
 
 
-@contextmanager
-def _whole_tables(base: Any, config: Any, zero3: Any) -> Iterator[None]:
-    """Gather what PEFT will copy. Its own ZeRO-3 path for token rows needs CUDA and a model that ZeRO has sharded."""
-    if zero3 is None or not getattr(config, "trainable_token_indices", None):
-        yield
-        return
-    read = [table.weight for table in token_tables(base)]
-    with gather_params_ctx(list(base.parameters()) if config.use_dora or config.modules_to_save else read, None):
-        unset_hf_deepspeed_config()
-        try:
-            yield
-        finally:
-            set_hf_deepspeed_config(zero3)
+def _read_by_peft(base: Any, config: Any) -> list[torch.nn.Parameter]:
+    if config.use_dora or config.modules_to_save:
+        return list(base.parameters())
+    return [table.weight for table in token_tables(base)]
 
 
 def _hold_trained_in_fp32(adapted: Any) -> None:

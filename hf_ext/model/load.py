@@ -14,6 +14,7 @@ from hf_ext.errors import RunError, UserError
 from hf_ext.model.adapters import attach_adapter
 from hf_ext.model.pretrained import load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
+from hf_ext.model.sharded import gather_token_rows_together, shard_token_rows
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -48,7 +49,7 @@ def load_model(
     elif model.from_scratch:
         base = _from_config(model, config, **options)
     else:
-        if quantized or not (zero3 or args.fsdp or args.device.type == "cpu"):
+        if not zero3 and (quantized or not (args.fsdp or args.device.type == "cpu")):
             options["device_map"] = {"": args.device}
         base = _pretrained(model, config, compute, options)
 
@@ -56,15 +57,14 @@ def load_model(
     stop_on(base, tokenizer, stop_token_ids)
     if model.finetune_type == "full":
         return base.train()
-    if model.adapter_name_or_path:
-        # The adapter brings the rows of the tokens that its own tokenizer added.
-        token_ids = [i for i in token_ids if i >= getattr(tokenizer, "first_new_id", 0)]
-    old_special_ids = [i for i in (*stop_token_ids, *trained_special_ids) if i < config.get_text_config().vocab_size]
-    [untrained] = broadcast_object_list([untrained_tokens(base, old_special_ids)])
-    if token_ids := sorted({*token_ids, *untrained}):
-        names = ", ".join(tokenizer.convert_ids_to_tokens(token_ids[:5])) + (", ..." if len(token_ids) > 5 else "")
-        say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
-    return attach_adapter(base, model, tokenizer, token_ids, zero3).train()
+    token_ids = _rows_to_train(base, model, tokenizer, token_ids, [*stop_token_ids, *trained_special_ids])
+    set_seed(args.seed)  # Loading draws random numbers under some engines and not under others.
+    adapted = attach_adapter(base, model, tokenizer, token_ids, zero3)
+    if zero3:
+        gather_token_rows_together(adapted)
+    elif args.fsdp:
+        shard_token_rows(adapted, compute, args.fsdp_config.get("cpu_offload", False))
+    return adapted.train()
 
 
 def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = torch.float32) -> Any:
@@ -75,6 +75,18 @@ def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = to
         if model.finetune_type == "full":
             return base
         return attach_adapter(base, model, tokenizer, [] if model.adapter_name_or_path else token_ids)
+
+
+def _rows_to_train(base: Any, model: ModelArguments, tokenizer: Any, new: list[int], special: list[int]) -> list[int]:
+    # Under FSDP, rank 0 alone has weights to look at.
+    [untrained] = broadcast_object_list([untrained_tokens(base, set(special) - set(new))])
+    if model.adapter_name_or_path:
+        # The adapter brings the rows of the tokens that its own tokenizer added.
+        new = [i for i in new if i >= getattr(tokenizer, "first_new_id", 0)]
+    if ids := sorted({*new, *untrained}):
+        names = ", ".join(tokenizer.convert_ids_to_tokens(ids[:5])) + (", ..." if len(ids) > 5 else "")
+        say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
+    return ids
 
 
 def _config(model: ModelArguments, tokenizer: Any) -> Any:
