@@ -93,7 +93,7 @@ def peer(options, tokenizer, folder):
     from trl import SFTTrainer  # noqa: F401  (imported once, for all the forks)
 
     path = folder / "chats.jsonl"
-    write_chats(path, 8000, options.words or 40, options.data)
+    write_chats(path, options.rows[0] if options.rows else 20_000, options.words or 40, options.data)
     cores = len(os.sched_getaffinity(0))
     contenders = {"hf_ext": (ours, None), "TRL": (trl, None), f"TRL, {cores} processes": (trl, cores)}
     runs = {name: [] for name in [*contenders, "hf_ext, from the cache"]}
@@ -112,7 +112,7 @@ def peer(options, tokenizer, folder):
 
 
 def scale(options, tokenizer, folder):
-    for count in options.rows:
+    for count in options.rows or [100_000, 1_000_000]:
         path, cache = folder / f"{count}.jsonl", str(folder / f"cache-{count}")
         write_chats(path, count, options.words or 12)
         first, again = (measure(ours, path, tokenizer, cache) for _ in range(2))
@@ -132,7 +132,7 @@ def main():
     parser.add_argument("--data")
     parser.add_argument("--words", type=int, help="in each made-up message")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", help="how many to make up")
     options = parser.parse_args()
     constants.HF_HUB_DISABLE_TELEMETRY = True  # SFTTrainer() would spend its time on a request.
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)

@@ -14,6 +14,7 @@ import xxhash
 from filelock import FileLock
 
 from hf_ext.data.encode import Encoded
+from hf_ext.errors import UserError
 from hf_ext.outputs.atomic import atomic
 
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
@@ -47,7 +48,10 @@ Fill = Callable[[list[str]], Iterable[list[Encoded]]]  # gives the chunks, and a
 
 def cache_root(cache_dir: str | None) -> Path:
     root = Path(cache_dir or os.environ.get("HF_DATASETS_CACHE") or datasets.config.HF_DATASETS_CACHE).expanduser()
-    (root / "hf_ext").mkdir(parents=True, exist_ok=True)
+    try:
+        (root / "hf_ext").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f'Cannot keep the token cache in {root}: {error.strerror}. Set "cache_dir".') from None
     return root / "hf_ext"
 
 

@@ -69,9 +69,9 @@ def conversation_from(messages: list[Message], system: Any, tools: Any, wrap_too
     answers = []
     for index, message in enumerate(messages):
         weight = message.pop("weight", 1)
-        if weight not in (0, 1):
+        if weight not in (0, 1, "0", "1"):
             raise RowError(f"message {index + 1} has the weight {weight!r}. Use 1 to train on it, or 0 not to.")
-        if message["role"] == "assistant" and weight and ("tool_calls" in message or message["content"].strip()):
+        if message["role"] == "assistant" and int(weight) and ("tool_calls" in message or message["content"].strip()):
             answers.append(index)
     if tools := decoded(tools or None, '"tools"'):
         tools = [decoded(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
@@ -99,7 +99,7 @@ def _message(entry: Any, what: str) -> Message:
         if message["role"] != "assistant":
             raise RowError(f"{what} has tool calls, which only the assistant can make.")
         message["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
-    elif "content" not in fields and len(fields) > 1 and message["role"] != "assistant" or "text" in fields:
+    elif "content" not in fields and set(message) - {"role", "weight", "name", "tool_call_id", "reasoning_content"}:
         raise RowError(f'{what} has no "content". It has: {", ".join(entry)}.')
     if "content" in message or not calls:
         message["content"] = _content(message.get("content"), message["role"], what)

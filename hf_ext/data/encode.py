@@ -65,7 +65,7 @@ class Encoder:
         return Renderer(self.tokenizer)
 
     def encode_all(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[Encoded]]:
-        return map_chunks(partial(self.encode, shape=shape), _chunks(rows), self.processes)
+        return map_chunks(partial(self.encode, shape=shape), chunked(rows), self.processes)
 
     def encode(self, rows: list[Row], shape: Shape) -> list[Encoded]:
         items = []
@@ -171,7 +171,7 @@ def _utf8(text: str) -> bytes:
         raise RowError(f"the text holds {half}, which is half of a character. Mend or remove it.") from None
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def chunked(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     size = 0
     for row in rows:

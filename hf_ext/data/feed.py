@@ -1,10 +1,11 @@
 """A source, opened: its files, its shape and its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
+from hf_ext.data.encode import chunked
 from hf_ext.data.readers import Reader, Row, RowError
 from hf_ext.data.shapes import Shape, detect_shape
 from hf_ext.data.sources import DataFile
@@ -21,15 +22,15 @@ class Feed:
 
     @cached_property
     def shape(self) -> Shape:
-        """Detected from the first row."""
-        with closing(self.rows([])) as rows:  # type: ignore[type-var]
-            first = next(rows)
+        """Detected from the columns of the first rows together, since any one of them may lack a column."""
+        with closing(self.rows([], self.files[:1])) as rows:
+            names = dict.fromkeys(name for row in next(chunked(rows)) for name in row.values)
         try:
-            return detect_shape(first.values, self.source.format, self.source.columns)
+            return detect_shape(names, self.source.format, self.source.columns)
         except RowError as error:
-            raise UserError(f"{first.place if first.piece else self.files[0].name}: {error}") from None
+            raise UserError(f"{self.files[0].name}: {error}") from None
 
-    def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Iterator[Row]:
+    def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Generator[Row, None, None]:
         for file in files or self.files:
             with file.open() as opened:
                 yield from Reader(file.name, opened, self._is_header, notes)

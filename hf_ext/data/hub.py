@@ -28,7 +28,7 @@ T = TypeVar("T")
 class HubRepo:
     repo_id: str
     commit: str
-    files: list[str]
+    files: dict[str, str]  # name: the hash of its content
     cache_dir: str | None
     lock: Path
 
@@ -42,8 +42,10 @@ class HubRepo:
             fresh = several and saved.exists() and saved.stat().st_mtime >= psutil.Process().create_time()
             if not fresh and not (saved.exists() and constants.HF_HUB_OFFLINE):
                 try:
-                    info = _ask(lambda: HfApi().dataset_info(repo_id, revision=revision, timeout=30), repo_id)
-                    write_text(saved, json.dumps([info.sha, [file.rfilename for file in info.siblings or []]]))
+                    ask = partial(HfApi().dataset_info, repo_id, revision=revision, files_metadata=True, timeout=60)
+                    info = _ask(ask, repo_id)
+                    files = {file.rfilename: file.blob_id or info.sha for file in info.siblings or []}
+                    write_text(saved, json.dumps([info.sha, files]))
                 except RunError as error:
                     if isinstance(error, UserError) or not saved.exists():
                         raise

@@ -103,7 +103,10 @@ class StepBatches:
         order = rng.permutation(len(self.dataset))
         if self.order == "random":
             return order
-        lengths = self.dataset.with_format("numpy", columns=["length"])[:]["length"]
+        # Reading the column through the data set's row numbers would gather it one row at a time.
+        lengths = self.dataset.data.column("length").to_numpy()
+        if self.dataset._indices is not None:
+            lengths = lengths[self.dataset._indices.column(0).to_numpy()]
         return self._grouped(order, lengths, rng)
 
     def _grouped(self, order: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -20,8 +20,7 @@ from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
 from hf_ext.data.workers import default_processes
-from hf_ext.errors import UserError
-from hf_ext.outputs.atomic import atomic
+from hf_ext.errors import RunError, UserError
 from hf_ext.recipe.arguments import DataArguments
 
 STREAM_HEAD = 2000  # the rows of a stream that are read at the start, for the summary and the held-out set
@@ -33,7 +32,7 @@ class PreparedData:
 
     train: Any  # a datasets.Dataset in source order; with `streaming`, a Stream: iterable, without a length
     eval: dict[str, Any]  # a datasets.Dataset for each source's name; empty when nothing is held out
-    fingerprint: str  # changes when the examples do
+    fingerprint: str  # changes when the data, the tokenizer or a setting changes the examples
     summary: DataSummary
     stop_token_ids: list[int]  # the tokens that end a trained answer
     trained_special_ids: list[int]  # the special tokens in the training examples, the template's among them
@@ -65,18 +64,12 @@ def prepare_data(
     held_out = select(parts, data, seed)
     training = [part for part in parts if not part.feed.for_eval]
 
-    fingerprint = xxhash.xxh3_128(settings.encode())
-    for part in parts:
-        for rows in (part.train_rows, part.eval_rows):
-            fingerprint.update(part.tokens.rows["key"][rows].tobytes())
-            fingerprint.update(part.tokens.examples[part.examples_of(rows)].tobytes() + b"|")
+    fingerprint = _fingerprint(parts, data, settings)
     if data.streaming:
-        streams = [[feed.source.weight, [file.identity for file in feed.files]] for feed in feeds]
-        fingerprint.update(key_of(streams, data.data_fraction, data.train_subset).encode())
         feeds = [part.feed for part in training]
         train: Any = Stream(feeds, encoder, set(held_out.tolist()), data.data_fraction, data.train_subset, seed)
     else:
-        train = training_set(training, fingerprint.hexdigest())
+        train = training_set(training, fingerprint)
 
     special_ids = sorted({token for part in training for token in part.tokens.findings.special_ids})
     stops = {encoder.added.get(stop) for part in training for stop in part.tokens.findings.stops}
@@ -85,7 +78,7 @@ def prepare_data(
     return PreparedData(
         train=train,
         eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
-        fingerprint=fingerprint.hexdigest(),
+        fingerprint=fingerprint,
         summary=summarize(parts, template, max_length, data.streaming, notes),
         stop_token_ids=sorted(stop for stop in stops if stop is not None),
         trained_special_ids=special_ids,
@@ -94,14 +87,28 @@ def prepare_data(
 
 def dump_examples(prepared: PreparedData, path: str | Path) -> int:
     """Write each training example as a JSON line, in source order, and return how many there are."""
-    if Path(path).is_dir():
-        raise UserError(f"--dump {path} is a folder. Name a file.")
     count = 0
-    with atomic(path) as draft, draft.open("w") as file:
-        for row in prepared.train:
-            file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in ("input_ids", "labels")}) + "\n")
-            count += 1
+    try:
+        with open(path, "w") as file:
+            for row in prepared.train:
+                file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in ("input_ids", "labels")}) + "\n")
+                count += 1
+    except OSError as error:
+        raise UserError(f"Cannot write the examples to {path}: {error.strerror}.") from None
     return count
+
+
+def _fingerprint(parts: list[Selection], data: DataArguments, settings: str) -> str:
+    """Made from the inputs and not the tokens: some templates write today's date, and a run must resume tomorrow."""
+    sources = [
+        [
+            [file.identity for file in part.feed.files],
+            [part.feed.shape.required, part.feed.shape.optional, part.feed.source.weight],
+            [xxhash.xxh3_64_hexdigest(rows.tobytes()) for rows in (part.train_rows, part.eval_rows)],
+        ]
+        for part in parts
+    ]
+    return key_of(settings, sources, data.streaming, data.data_fraction, data.train_subset)
 
 
 def _open(data: DataArguments, cache_dir: str | None, root: Path, notes: list[str]) -> list[Feed]:
@@ -116,9 +123,12 @@ def _open(data: DataArguments, cache_dir: str | None, root: Path, notes: list[st
                 if all(feed.name != name for feed in feeds):
                     break
                 name = f"{stem}-{number}"
-            files = find_files(
-                source, for_eval=for_eval, streaming=data.streaming, cache_dir=cache_dir, root=root, notes=notes
-            )
+            try:
+                files = find_files(
+                    source, for_eval=for_eval, streaming=data.streaming, cache_dir=cache_dir, root=root, notes=notes
+                )
+            except OSError as error:
+                raise UserError(f"Cannot read {error.filename or source.path}: {error.strerror}.") from None
             feeds.append(Feed(name, source, files, for_eval))
     return feeds
 
@@ -144,4 +154,7 @@ def _tokenize(feed: Feed, data: DataArguments, encoder: Encoder, root: Path, set
         return Selection(feed, tokens_in_memory(fill, special_ids))
     files = [(file.name, file.identity) for file in feed.files]
     key = key_of(code_version(), settings, files, feed.source.format, feed.source.columns)
-    return Selection(feed, cached_tokens(root / key, fill, special_ids))
+    try:
+        return Selection(feed, cached_tokens(root / key, fill, special_ids))
+    except OSError as error:
+        raise RunError(f'Cannot write the token cache in {root}: {error}. Make room, or set "cache_dir".') from None

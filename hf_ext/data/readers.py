@@ -181,22 +181,24 @@ class Reader:
         if not "".join(head).strip():
             return
         above, delimiter, header = self._find_header(head)
-        if titles := sum(bool(line.strip(",;| \t\n")) for line in head[:above]):
-            self.notes.append(f"{self.name}: the header is line {above + 1}; {titles} above it are not data.")
+        if any(line.strip(",;| \t\n") for line in head[:above]):
+            self.notes.append(f"{self.name}: the header is line {above + 1}; the lines above it are not data.")
         while not header[-1].strip():
             header.pop()
         # "a, b" is typed with a space after every separator; a space in only some places belongs to the text.
         spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in head[above : above + 2])
         body = itertools.chain(head[above + 1 :], lines)
         table = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-        line = above + 2
+        line, names = above + 2, [name.strip() for name in header]
         try:
             for cells in table:
-                if "".join(cells).strip():
+                if [cell.strip() for cell in cells] == names and len(names) > 1:  # Files joined end to end.
+                    self.notes.append(f"{self.name} line {line} repeats the header, and is not data.")
+                elif "".join(cells).strip():
                     if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
                         raise self._error(
                             line,
-                            f"the row has {len(cells)} cells and the header has {len(header)}. "
+                            f"the header has {len(header)} cells and this row has {len(cells)}. "
                             f"Give every row all its cells, and put text that holds {delimiter!r} in double quotes.",
                         )
                     values = dict(zip(header, cells, strict=False))
@@ -219,7 +221,13 @@ class Reader:
             for delimiter in delimiters
             if line.strip(delimiter + " \t\n")
         ]
-        if known := [candidate for candidate in candidates if self.is_header(candidate[2])]:
+
+        def is_data(number: int, delimiter: str, cells: list[str]) -> bool:
+            """A cell that reads "text" makes a shape by itself, but not below a full row of the same width."""
+            widths = [sum(map(bool, row)) for n, d, row in candidates if n < number and d == delimiter]
+            return len(cells) > 1 and len(cells) in widths and any(self.is_header([cell]) for cell in cells)
+
+        if known := [candidate for candidate in candidates if self.is_header(candidate[2]) and not is_data(*candidate)]:
             return max(known, key=lambda candidate: sum(map(bool, candidate[2])))
         short = [candidate for candidate in candidates if max(map(len, candidate[2])) < 40] or candidates
         return max(short, key=lambda candidate: (sum(map(bool, candidate[2])) > 1, -candidate[0], len(candidate[2])))

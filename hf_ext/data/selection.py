@@ -144,6 +144,7 @@ def _notes(source: SourceSummary, max_length: int, streaming: bool) -> list[str]
         (source.dropped, f"{_rows(source.dropped)} dropped, with nothing to train on within max_length: {places}"),
         (source.duplicates, f"{_rows(source.duplicates)} the same as an earlier row, and kept"),
         (source.reasoning_removed, f"earlier answers whose reasoning the template removes: {source.reasoning_removed}"),
+        (source.weight > 1 and not streaming, f"an epoch goes through it {source.weight:g} times, by its weight"),
     ]
     name = f"{source.name} (first {_rows(source.rows)})" if streaming else source.name
     return [f"{name}: {line}." for count, line in lines if count]

@@ -58,6 +58,7 @@ class Shape:
     name: str
     required: dict[str, str]  # part: column
     optional: dict[str, list[str]]  # part: the columns that may hold it
+    named: frozenset[str]  # the columns as the recipe spells them, which settles a tie between spellings
     _found: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -82,8 +83,7 @@ class Shape:
         columns = {}
         for part, wanted in [*((part, [column]) for part, column in self.required.items()), *self.optional.items()]:
             found = [name for name in names if plain(name) in map(plain, wanted)]
-            if len(found) > 1 and wanted[0] in found and len({name.rstrip() for name in found}) > 1:
-                found = [wanted[0]] if len(wanted) == 1 else found
+            found = [name for name in found if name in self.named] or found
             if len(found) > 1:
                 raise RowError(f'the columns {_quoted(found)} could each be the {part}. Rename one, or set "columns".')
             if found:
@@ -120,7 +120,7 @@ def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, st
             part: [given[part]] if part in given else [column for column in PARTS[part] if column not in taken]
             for part in SHAPES[name][1]
         }
-        return Shape(name, required, optional)
+        return Shape(name, required, optional, frozenset(given.values()))
 
     # Instruction sets often carry a rendered "text" column too, so text is the last resort.
     attempts = [(name, by_any_name) for by_any_name in (False, True) for name in fitting]
@@ -175,6 +175,8 @@ def _pair(parts: dict[str, Any], input_separator: str) -> list[dict[str, Any]]:
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
     prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in turns("prompt", "user")]
+    if not any(message.get("content", "").strip() for message in prompt) and not parts.get("system"):
+        return []  # An answer to nothing: the row is dropped.
     return earlier + prompt + turns("completion", "assistant")
 
 

@@ -43,9 +43,9 @@ def find_files(
     if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and not kind_of(source.path):
         repo = HubRepo.resolve(source.path, source.revision, cache_dir, root)
         card = repo.download("README.md") if "README.md" in repo.files else None
-        names = _choose(source, repo.files, card, for_eval, notes)
-        opener = repo.stream if streaming else lambda name: repo.download(name).open("rb")
-        return [DataFile(f"{source.path}/{name}", partial(opener, name), repo.commit) for name in names]
+        names = _choose(source, list(repo.files), card, for_eval, notes)
+        opener = repo.stream if streaming else lambda name: _open(repo.download(name))
+        return [DataFile(f"{source.path}/{name}", partial(opener, name), repo.files[name]) for name in names]
 
     if source.revision:
         raise UserError(f'{source.path}: "revision" is for Hub data sets, and this is a local path. Remove it.')
@@ -67,7 +67,11 @@ def find_files(
             raise UserError(f"{source.path}: no such file or folder, and no data file matches it as a pattern.")
         if source.split or source.name:
             names = _choose(source, names, None, for_eval, notes)
-    return [DataFile(name, partial((folder / name).open, "rb"), _digest(folder / name, streaming)) for name in names]
+    return [DataFile(name, partial(_open, folder / name), _digest(folder / name, streaming)) for name in names]
+
+
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _listing(folder: Path) -> list[str]:

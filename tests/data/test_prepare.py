@@ -60,6 +60,11 @@ def test_when_most_rows_lose_their_answer_the_length_that_would_do_is_named(stre
         prepare(path, 16, streaming=streaming)
 
 
+def test_an_answer_without_a_question_is_dropped_and_shown(write, prepare):
+    (source,) = prepare(write("question,answer\nq,a\n,b\nq,c\n", "a.csv")).summary.sources
+    assert (source.examples, source.dropped_at) == (2, ["a.csv line 3"])
+
+
 def test_data_without_answers_is_refused(write, prepare):
     with pytest.raises(UserError, match="1 of 1 rows have nothing to train on"):
         prepare(write([{"messages": [user("Q")]}]))

@@ -47,6 +47,7 @@ SAVED = {
     "tabs.csv": table("\t"),
     "tabs.tsv": table("\t"),
     "title.csv": "Support answers, week 2, final\n,\n" + table(),
+    "joined.csv": table().replace("q 3,", "question,answer\nq 3,"),
     "hint.csv": "sep=;\n" + table(";"),
     "capitals.csv": table(header=("Question ", " Answer")),
     "rows.parquet": arrow(pq.ParquetWriter),
@@ -89,8 +90,8 @@ BROKEN = [
     ("a.jsonl", "", "line 1: the file has no rows"),
     ("a.csv", "question,answer\n", "line 1: the file has no rows"),
     ("a.txt", "\n", "line 1: the file has no rows"),
-    ("a.csv", 'question,answer\nq,"a\nb"\nq,a,b\n', "line 4: the row has 3 cells"),
-    ("a.csv", "question,answer\nq\n", "line 2: the row has 1 cell"),
+    ("a.csv", 'question,answer\nq,"a\nb"\nq,a,b\n', "line 4: the header has 2 cells and this row has 3"),
+    ("a.csv", "question,answer\nq\n", "line 2: the header has 2 cells and this row has 1"),
     ("a.csv", 'question,answer\nq,"a\nq,b\n', "line 2: broken quotes"),
     ("a.csv", "question,answer,answer\nq,a,b\n", "line 2: the columns .* could each be the completion"),
     ("a.csv", "question,answer\nq,a\n".encode("utf-16"), "line 1: the text is not UTF-8"),
@@ -98,6 +99,8 @@ BROKEN = [
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged"),
     ("a.jsonl.zst", b"not packed", "damaged"),
     ("a.parquet", b"version https://git-lfs", "damaged"),
+    ("a.csv", "kind,body\ntext,hello\ntext,bye\n", '"kind", "body" make no known shape'),
+    ("a.jsonl", '{"input": "I", "output": "A"}\n{"instruction": "Q", "output": "A"}', 'line 1: .* no "instruction"'),
     ("a.xlsx", b"PK", "unknown file type"),
 ]
 
