@@ -17,7 +17,7 @@ from hf_ext.console import say
 from hf_ext.data import prepare_data
 from hf_ext.engines import find_device
 from hf_ext.errors import UserError
-from hf_ext.model import load_model
+from hf_ext.model import load_model, load_tokenizer
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows
@@ -55,6 +55,7 @@ def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_ke
     trained = _scores(load_trained(run.path)[0], args, sources)
     gc.collect()  # One model at a time.
     torch.cuda.empty_cache()
+    tokenizer.first_new_id = load_tokenizer(start).first_new_id  # The base has yet to learn the run's own tokens.
     base = _scores(load_model(start, tokenizer, args), args, sources)
     if as_json:
         both = {name: {"base": asdict(base[name]), "trained": asdict(trained[name])} for name in sources}

@@ -46,6 +46,11 @@ class Run:
         return [row["step"] for row in self.state.get("log_history", []) if not _finite(row.get("loss", 0))]
 
     @property
+    def template_lines(self) -> set[str]:
+        """The lines that all sample prompts share, which the page dims."""
+        return set.intersection(*(set(sample["prompt"].splitlines(True)) for sample in self.samples["prompts"]))
+
+    @property
     def figures(self) -> dict[str, Any]:
         """metrics.json, with the log's values standing in for what an unfinished run has yet to write."""
         logged = {key: dict(self.logged(key)) for key in ("loss", "eval_loss", "tokens_per_second")}

@@ -19,7 +19,7 @@ def spans(row: Mapping[str, Any], tokenizer: Any) -> list[Span]:
         end += len(list(run))
         # Decoded alone, a run would lose its leading space to a SentencePiece decoder.
         text = tokenizer.decode(row["input_ids"][:end], clean_up_tokenization_spaces=False)
-        found.append(Span(text[len(before) :], trained))
+        found.append(Span(text[len(before) :], bool(trained)))
         before = text
     return found
 

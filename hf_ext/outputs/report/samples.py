@@ -22,7 +22,7 @@ PROMPTS = 3
 HIGHEST = 5
 CANDIDATES = 16  # of each source's first rows, the shortest become the prompts
 TEXT_PROMPT = 48  # tokens, where all of an example is trained
-FEWEST_TOKENS, MOST_TOKENS = 8, 256
+FEWEST_TOKENS, MOST_TOKENS = 6, 256
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Samples(TrainerCallback):
         stops = [*self.data.stop_token_ids, self.tokenizer.eos_token_id]
         limit = min(
             answer_budget(self.trainer.state.max_steps),
-            2 * max(len(prompt.reference) for prompt in self.prompts),
+            max(len(prompt.reference) for prompt in self.prompts) * 5 // 4 + FEWEST_TOKENS,
             self.data.summary.max_length - width,
         )
         with undisturbed(self.trainer.model), self.trainer.accelerator.autocast():
@@ -130,7 +130,7 @@ def _prompt(source: str, row: Mapping[str, Any]) -> Prompt:
 
 def answer_budget(steps: int) -> int:
     """The most tokens in an answer. Each is a forward pass, and a trial of a few steps must not wait for hundreds."""
-    return min(max(steps * steps // 32, FEWEST_TOKENS), MOST_TOKENS)
+    return min(max(steps * steps // 64, FEWEST_TOKENS), MOST_TOKENS)
 
 
 @contextmanager

@@ -1,0 +1,3 @@
+from tests.commands.runs import learned
+
+__all__ = ["learned"]

@@ -1,0 +1,108 @@
+import json
+import re
+import shutil
+
+import pytest
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from hf_ext.cli import main
+from tests.commands.runs import train, write_chats
+from tests.runner.forked import flags, read
+
+
+@pytest.fixture(scope="module")
+def weightless(model_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weightless") / "model"
+    return shutil.copytree(model_dir, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.fixture
+def check(weightless, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*options, **settings):
+        capsys.readouterr()
+        assert main(["check", *flags({"model_name_or_path": weightless, **settings}), *options]) == 0
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in options else printed
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"examples_per_step": 6, "num_train_epochs": 1.5, "lr_scheduler_type": "cosine", "warmup_steps": 0.2},
+        {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "min_lr": 5e-5},
+        {"streaming": True, "max_steps": 4, "lr_scheduler_type": "constant"},
+    ],
+)
+def test_check_agrees_with_the_run(settings, check, model_dir, chat_file, tmp_path):
+    settings = {"dataset": chat_file, "logging_steps": 1, "bf16": False, "use_cpu": True, **settings}
+    found = check("--json", **settings)
+    run = train(tmp_path, model_name_or_path=model_dir, **settings)
+    log = [row for row in read(run / "trainer_state.json")["log_history"] if "loss" in row]
+    assert found["schedule"]["steps"] == len(log)
+    assert dict(found["schedule"]["curve"]) == pytest.approx({row["step"]: row["learning_rate"] for row in log})
+    assert found["data"] == read(run / "run.json")["data"]
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_dir), run / "final", is_trainable=True)
+    assert (found["trainable_parameters"], found["parameters"]) == model.get_nb_trainable_parameters()
+
+
+def test_check_reads_no_weights_and_writes_nothing_whatever_the_precision(check, chat_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for settings in ({}, {"fp16": True}, {"bf16": True}, {"finetune_type": "qlora", "deepspeed": "zero3"}):
+        assert check("--json", dataset=chat_file, **settings)["memory"]["fits"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_70b_model_is_sized_for_other_machines(check, weightless, chat_file, tmp_path):
+    folder = shutil.copytree(weightless, tmp_path / "70b")
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    AutoConfig.for_model("llama", num_hidden_layers=80, vocab_size=128256, **shape).save_pretrained(folder)
+    settings = {"model_name_or_path": folder, "dataset": chat_file, "per_device_train_batch_size": 2}
+    parameters, megabyte = 70_553_706_496, 2**20
+
+    full = check("--json", "--gpus", "32", finetune_type="full", deepspeed="zero3", **settings)
+    assert (full["parameters"], full["schedule"]["examples_per_step"]) == (parameters, 64)
+    assert full["memory"]["parts_MB"]["optimizer"] == pytest.approx(8 * parameters / 32 / megabyte, rel=0.01)
+    assert full["memory"]["fits"]
+    assert "Does not fit" in check("--gpus", "32", finetune_type="full", **settings)
+    qlora = check("--json", "--gpus", "1", finetune_type="qlora", max_memory_MB=48_000, **settings)["memory"]
+    assert parameters / 2 / megabyte < qlora["estimated_MB"] < qlora["budget_MB"] == 48_000
+
+
+def test_the_share_in_common_prefixes_counts_a_repeated_opening(check, tmp_path):
+    data = write_chats(tmp_path / "d.jsonl", [(f"red{' cat' * 50}{last}", "runs") for last in (" dog", " bird")])
+    found = check("--json", dataset=data)
+    length = found["data"]["lengths"]["longest"]
+    assert 50 / (2 * length) < found["shared_prefix_share"] < 0.5
+
+
+def test_dump_holds_the_examples_in_source_order(check, weightless, tmp_path):
+    pairs = [("red cat", "sleeps"), ("dog", "runs near")]
+    check("--dump", str(tmp_path / "dump.jsonl"), dataset=write_chats(tmp_path / "d.jsonl", pairs))
+    rows = [json.loads(line) for line in (tmp_path / "dump.jsonl").read_text().splitlines()]
+    decode = AutoTokenizer.from_pretrained(weightless).decode
+    assert [decode([i for i in row["labels"] if i != -100]) for row in rows] == [f"{a}<|im_end|>" for _, a in pairs]
+
+
+def test_piped_output_marks_the_trained_tokens_and_fits_80_columns(check, tmp_path):
+    pairs = [("red cat", "sleeps"), ("red cat", "sleeps"), ("dog " * 200, "runs"), ("x" * 90, "hill " * 200)]
+    printed = check(dataset=write_chats(tmp_path / "d.jsonl", pairs), max_length=150, lora_r=4)
+    assert "assistant↵⟦sleeps<|im_end|>⟧" in printed
+    assert "1 cut, 1 dropped, 1 duplicated" in printed
+    assert re.search(r"lora_r +4\n", printed) and "lora_alpha" not in printed
+    assert "\x1b" not in printed
+    assert max(map(len, printed.splitlines())) <= 80
+
+
+def test_on_a_terminal_the_answer_is_coloured_and_the_data_stays_text(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    printed = check(dataset=write_chats(tmp_path / "[bold]d.jsonl", [("[/red] :cat: \x1b[2J", "runs")]))
+    assert "\x1b[1;32mruns<|im_end|>\x1b[0m" in printed
+    assert "[bold]d.jsonl" in printed and "[/red] :cat:" in printed
+    assert r"\x1b[2J" in printed and "\x1b[2J" not in printed
