@@ -28,8 +28,10 @@ class Adapter:
             adapters = model.peft_config.keys()
             return [name for name in tensors if id(stand_ins[name]) in picked or adapters & name.split(".")]
 
-        self.names = from_rank_zero(names(_needs_embeddings(model)))
-        self.with_embeddings = self.names != names(False)
+        wanted = _needs_embeddings(model)
+        chosen = names(wanted)
+        # Ranks must gather the same tensors, even if the Hub answered only some of them.
+        self.names, self.with_embeddings = from_rank_zero((chosen, bool(wanted) and chosen != names(False)))
         if lost := [name for name in tensors.keys() - self.names if tensors[name].requires_grad]:
             raise UserError(
                 f"{min(lost)} is trained but is no part of the adapter, so it would not be saved. "

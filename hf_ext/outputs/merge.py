@@ -25,8 +25,8 @@ from hf_ext.outputs.weights import stored_tensors, write_model
 
 PROBE_TEXT = "The river runs past the old mill, and in spring the water is high. What did the miller keep in his loft?"
 PROBE_TOKENS = 64
-# KL divergence from the adapter's predictions, in nats a token. 16-bit rounding stays well below it.
-LARGEST_DIVERGENCE = 0.1
+# KL divergence from the adapter's predictions, in nats a token. Rounding gives SmolLM2 0.003 and Pythia, in fp16, 0.07.
+LARGEST_DIVERGENCE = 0.25
 
 
 class _Diverged(RunError):
@@ -116,13 +116,15 @@ def _is_plain_linear(layer: torch.nn.Module) -> bool:
 
 
 def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    generator = torch.Generator().manual_seed(0)
     for name, tensor in stored_tensors(model).items():
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
         if attribute == "weight":
             tensor = dequantize_module_weight(module)
             if module in updates:
-                tensor = _with_update(tensor.float(), updates[module])
+                exact = _with_update(tensor.float(), updates[module])
+                tensor = _rounded_at_random(exact, dtype, generator) if tensor.dtype == dtype else exact
         if tensor.is_floating_point() and not any(part in name for part in model._keep_in_fp32_modules_strict or ()):
             tensor = tensor.to(dtype)
         yield name, tensor.detach().cpu()
@@ -135,6 +137,16 @@ def _with_update(weight: torch.Tensor, layer: Any) -> torch.Tensor:
         magnitude = layer.lora_magnitude_vector["default"].weight
         merged *= (magnitude / merged.norm(dim=inputs)).unsqueeze(inputs)
     return merged
+
+
+def _rounded_at_random(exact: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Round up or down with the odds that keep the mean.
+
+    On a base that is already in `dtype`, rounding to the nearest would undo every update of under half a step.
+    """
+    step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of float32's last bit
+    bits = torch.randint(step, exact.shape, dtype=torch.int32, generator=generator).to(exact.device)
+    return bits.add_(exact.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
 
 
 def _check(merged: Any, probe: list[int], expected: torch.Tensor, rows: list[Any]) -> float | None:

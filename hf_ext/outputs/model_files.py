@@ -9,7 +9,13 @@ from pathlib import Path
 from hf_ext.outputs.atomic import atomic
 from hf_ext.outputs.checkpoints import MODEL_FILES
 
-WEIGHT_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors", "adapter_config.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "tekken.json", "*.model", "*.spm", "*.tiktoken")
 
 

@@ -66,7 +66,8 @@ def write_model(model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder:
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
 
-    shards, total_size = [], 0
+    shards: list[tuple[Path, list[str]]] = []
+    total_size = 0
     for shard in _in_shards(model, tensors):
         path = folder / f"{len(shards)}.safetensors"
         save_file(shard, path, metadata={"format": "pt"})

@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import DataCollatorForSeq2Seq
 
+import hf_ext
 from hf_ext.callbacks import NEFTuneCallback
 from hf_ext.callbacks.neftune import count_by_example
-from tests.callbacks.stock import TRAINERS, At, stock_trainer
-from tests.tiny import tiny_model
+from tests.callbacks.stock import TRAINERS, At, stock_trainer, token_rows
+from tests.tiny import tiny_model, tiny_tokenizer
 
 ALPHA, WIDTH = 5.0, 64
 
@@ -136,3 +138,16 @@ def test_trl_padding_free_batches_are_scaled_by_example(tmp_path):
     for noise in examples:
         assert_scaled_for(noise, len(noise))
     assert not padding.any()
+
+
+def test_on_the_fast_step_each_example_of_the_flat_row_has_its_own_scale(tmp_path):
+    seen, model, rows = [], tiny_model(), token_rows([4, 9, 17, 32])
+    callbacks = [NEFTuneCallback(ALPHA), At(on_train_begin=lambda **_: watch(model.get_input_embeddings(), seen))]
+    args = hf_ext.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True, save_strategy="no", report_to=[])
+    trainer = hf_ext.Trainer(model, args, DataCollatorForSeq2Seq(tiny_tokenizer()), rows, callbacks=callbacks)
+    trainer.train()
+    assert trainer.plan is not None
+    [([flat], [noise])] = seen
+    for ids in rows["input_ids"]:
+        [start] = [at for at in range(len(flat)) if flat[at : at + len(ids)].tolist() == ids]
+        assert_scaled_for(noise[start : start + len(ids)], len(ids))

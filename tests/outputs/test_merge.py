@@ -152,9 +152,21 @@ def test_shards_keep_to_their_size_and_only_one_is_held(merged, copy_of, monkeyp
     assert distance(logits_of(model, tiny_tokenizer()), merged["lora"][1]) < 0.015
 
 
-def test_a_base_published_in_fp16_is_merged_in_fp16(tmp_path, chat_file):
-    run, _, _ = finished_run(tmp_path / "run", save_base(tmp_path / "base", torch.float16), chat_file)
-    assert AutoModelForCausalLM.from_pretrained(merge(run.path)).dtype == torch.float16
+@pytest.mark.parametrize("dtype, alpha", [(torch.bfloat16, 0.01), (torch.float16, 0.00125)])
+def test_a_16_bit_base_keeps_its_type_and_an_update_smaller_than_its_rounding(tmp_path, chat_file, dtype, alpha):
+    base = save_base(tmp_path / "base", dtype)
+    run, model, _ = finished_run(tmp_path / "run", base, chat_file, lora_alpha=alpha)
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, merge(run.path)))
+    layers = {name: layer for name, layer in model.get_base_model().named_modules() if hasattr(layer, "lora_A")}
+    update = torch.cat([layer.get_delta_weight("default").detach().flatten() for layer in layers.values()])
+    old, new = (torch.cat([file[f"{name}.weight"].flatten() for name in layers]) for file in (before, after))
+
+    def share_kept(merged):
+        return ((merged.float() - old.float()) @ update / update.square().sum()).item()
+
+    assert new.dtype == dtype
+    assert share_kept((old + update).to(dtype)) < 0.6, "rounding to the nearest loses it"
+    assert share_kept(new) == pytest.approx(1, abs=0.05)
 
 
 def test_fp16_is_used_where_bf16_would_change_the_predictions(copy_of, monkeypatch):
