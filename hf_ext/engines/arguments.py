@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import json
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -11,10 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
 
 import hf_ext
 from hf_ext.console import say
+from hf_ext.engines.fsdp import allow_fsdp_on_cpu, set_up_fsdp
 from hf_ext.engines.launch import is_launched
 from hf_ext.engines.ranks import find_device, join_ranks
 from hf_ext.engines.zero import read_deepspeed, reconcile, stated_precision
@@ -48,7 +47,7 @@ def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Ma
     if is_launched():
         _fit_engine_to_model(settings, recipe.model)
     if settings.get("fsdp") and device.type == "cpu":
-        _allow_fsdp_on_cpu(settings)
+        allow_fsdp_on_cpu(settings)
     try:
         return hf_ext.TrainingArguments(**{**settings, "output_dir": str(output_dir)})
     except ValueError as error:
@@ -75,11 +74,9 @@ def machine_settings(recipe: Recipe) -> dict[str, Any]:
     if settings.get("deepspeed"):
         _set_up_deepspeed(settings, processes)
     if settings.get("fsdp"):
-        _set_up_fsdp(settings)
+        set_up_fsdp(settings)
     _drop_what_is_lacking(settings, device)
-    if "bf16" in settings or "fp16" in settings:
-        settings = {"bf16": False, "fp16": False, **settings}
-    return settings
+    return _with_both_precisions(settings)
 
 
 def examples_per_step(recipe: Recipe, args: Any) -> int:
@@ -93,6 +90,10 @@ def optimizer_override(recipe: Recipe, args: Any) -> tuple[type, dict[str, Any]]
         return None
     betas = (args.adam_beta1, args.adam_beta2)
     return torch.optim.Adam, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, "fused": True}
+
+
+def _with_both_precisions(settings: dict[str, Any]) -> dict[str, Any]:
+    return {"bf16": False, "fp16": False, **settings} if {"bf16", "fp16"} & set(settings) else settings
 
 
 def _with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,7 +125,9 @@ def _set_up_deepspeed(settings: dict[str, Any], processes: int) -> None:
     config = read_deepspeed(value)
     precision = stated_precision(config)
     name = f'"{value}"' if isinstance(value, str) else "in the recipe"
-    config = reconcile(config, name, _with_defaults(settings), processes if is_launched() else None)
+    config = reconcile(
+        config, name, _with_defaults(_with_both_precisions(settings)), processes if is_launched() else None
+    )
     if not {"bf16", "fp16"} & set(settings) and (any(precision.values()) or len(precision) == 2):
         settings.update(precision)
     if not is_launched():
@@ -133,17 +136,6 @@ def _set_up_deepspeed(settings: dict[str, Any], processes: int) -> None:
         raise UserError('The recipe sets deepspeed, which is not installed. Run: pip install "hf_ext[deepspeed]"')
     else:
         settings["deepspeed"] = config
-
-
-def _set_up_fsdp(settings: dict[str, Any]) -> None:
-    config = settings.pop("fsdp_config", None) or {}
-    if not is_launched():
-        del settings["fsdp"]
-        say("FSDP needs a launcher, so one process trains without it. To use it: torchrun -m hf_ext.run")
-        return
-    if isinstance(config, str):
-        config = json.loads(Path(config).read_text(encoding="utf-8-sig"))
-    settings["fsdp_config"] = {key.removeprefix("fsdp_"): value for key, value in config.items()}
 
 
 def _drop_what_is_lacking(settings: dict[str, Any], device: torch.device) -> None:
@@ -189,9 +181,3 @@ def _agreed(dtype: torch.dtype) -> torch.dtype:
     choices = [dtype] * dist.get_world_size()
     dist.all_gather_object(choices, dtype)
     return dtype if set(choices) == {dtype} else torch.float32
-
-
-def _allow_fsdp_on_cpu(settings: dict[str, Any]) -> None:
-    """FSDP2 runs on gloo, but Accelerate silently uses DDP unless it believes that the ranks have accelerators."""
-    PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
-    settings["accelerator_config"] = {"use_configured_state": True}

@@ -17,6 +17,8 @@ from hf_ext.engines.launch import is_launched, refuse_lone_ranks
 from hf_ext.engines.zero import deepspeed_file
 from hf_ext.errors import UserError
 
+LONGEST_PREPARATION = timedelta(days=1)
+
 
 def find_device(training: Mapping[str, Any]) -> torch.device:
     """The device that this process trains on, given a recipe's `training` settings."""
@@ -33,7 +35,7 @@ def find_device(training: Mapping[str, Any]) -> torch.device:
 def join_ranks(training: Mapping[str, Any]) -> None:
     """Start the process group, if a launcher started this process and there is none yet.
 
-    Call it after the data is prepared: from here on, a rank that waits longer than `ddp_timeout` fails.
+    Call it after the data is prepared. `ddp_timeout` counts only once all ranks have got here.
     """
     refuse_lone_ranks()
     if not is_launched() or dist.is_initialized():
@@ -46,7 +48,12 @@ def join_ranks(training: Mapping[str, Any]) -> None:
         if training.get("fsdp") and backend != "gloo":
             # FSDP's offloaded shards and full state dicts are CPU tensors.
             backend = f"{device.type}:{backend},cpu:gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=training.get("ddp_timeout", 1800)))
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=LONGEST_PREPARATION))
+    store = dist.PrefixStore(f"hf_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store.set(f"prepared/{rank}", "yes")
+    store.wait([f"prepared/{other}" for other in range(ranks)], LONGEST_PREPARATION)
+    timeout = timedelta(seconds=training.get("ddp_timeout", 1800))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 
 def adapt_to_launcher(args: Any) -> None:

@@ -1,12 +1,12 @@
 """DeepSpeed's configuration: the bundled files, and a user's own held against the recipe."""
 
-import copy
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hf_ext.bundled import DS_CONFIGS
+from hf_ext.engines.config_file import read_object
 from hf_ext.errors import UserError
 
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
@@ -24,18 +24,10 @@ def deepspeed_file(name: str) -> str:
 
 def read_deepspeed(value: str | Mapping[str, Any]) -> dict[str, Any]:
     """A private copy of the configuration that the recipe's `deepspeed` names or holds."""
-    if not isinstance(value, str):
-        return copy.deepcopy(dict(value))
-    try:
-        config = json.loads(Path(deepspeed_file(value)).read_text(encoding="utf-8-sig"))
-    except OSError as error:
+    if isinstance(value, str) and not Path(value := deepspeed_file(value)).is_file():
         names = ", ".join(sorted(path.stem for path in DS_CONFIGS.glob("*.json")))
-        raise UserError(f'deepspeed "{value}": {error.strerror}. Name a JSON file or one of {names}.') from error
-    except ValueError as error:
-        raise UserError(f'deepspeed "{value}" is not valid JSON: {error}.') from error
-    if not isinstance(config, dict):
-        raise UserError(f'deepspeed "{value}" must hold one JSON object.')
-    return config
+        raise UserError(f'deepspeed "{value}": there is no such file. Name a JSON file or one of {names}.')
+    return read_object("deepspeed", value)
 
 
 def stated_precision(config: Mapping[str, Any]) -> dict[str, bool]:

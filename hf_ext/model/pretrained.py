@@ -82,10 +82,16 @@ def load_tokenizer(model: ModelArguments) -> Any:
 def load_weights(model: ModelArguments, **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained` of the recipe's model."""
     name = model.model_name_or_path
+    options |= {**_source(model), "output_loading_info": True}
     with quantizable_layers() if "quantization_config" in options else nullcontext():
-        return fetch(
-            "model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **_source(model), **options)
+        loaded, found = fetch("model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **options))
+    # transformers draws what is missing at random, and only warns.
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(
+            f'model_name_or_path "{name}" lacks {len(missing)} of the weights of a {type(loaded).__name__}, such as '
+            f"{missing[0]}. Name a whole causal language model, or set from_scratch to draw new weights."
         )
+    return loaded
 
 
 def _source(model: ModelArguments) -> dict[str, Any]:

@@ -63,7 +63,8 @@ def _blank_rows(table: torch.Tensor, ids: list[int]) -> list[bool]:
     centre = spread_sample.mean(0)
     spread = (spread_sample - centre).norm(dim=1).median()
     rows = table[ids].float()
+    chunks = (chunk.float() - centre for chunk in table.split(ROWS_AT_ONCE))
     # [ids, vocabulary]
-    distances = torch.cat([torch.cdist(rows - centre, c.float() - centre) for c in table.split(ROWS_AT_ONCE)], dim=1)
+    distances = torch.cat([torch.cdist(rows - centre, c, compute_mode="use_mm_for_euclid_dist") for c in chunks], dim=1)
     distances[range(len(ids)), ids] = torch.inf
     return ((rows.norm(dim=1) < ZERO_NORM * spread) | (distances.amin(1) < DUPLICATE_DISTANCE * spread)).tolist()

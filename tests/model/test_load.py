@@ -101,7 +101,13 @@ def test_a_folder_that_cannot_be_trained_is_refused_with_the_cause(tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path / "bare-gpt2")
     (saved(tiny_model(), tmp_path / "cut") / "model.safetensors").write_bytes(b"cut short")
     load(saved(tiny_model(), tmp_path / "base"))[0].save_pretrained(tmp_path / "adapter")
-    causes = {"t5": "no causal language model", "cut": "cannot be loaded", "adapter": "adapter_name_or_path"}
+    saved(tiny_model().model, tmp_path / "headless")
+    causes = {
+        "headless": "such as lm_head.weight",
+        "t5": "no causal language model",
+        "cut": "cannot be loaded",
+        "adapter": "adapter_name_or_path",
+    }
     for name, cause in {**causes, "bare": "tokenizer_name_or_path", "bare-gpt2": "tokenizer_name_or_path"}.items():
         with pytest.raises(UserError, match=cause):
             load_config(ModelArguments(model_name_or_path=str(tmp_path / name)))
