@@ -74,7 +74,7 @@ def _lengths(found: Findings) -> Iterator[RenderableType]:
     )
     repeat = max(1, CHART_WIDTH // len(lengths.histogram))
     counts = [count for _, count in lengths.histogram for _ in range(repeat)]
-    yield from _bars(counts, f"{max(counts):,}", "1", f"{lengths.histogram[-1][0]:,} tokens")
+    yield from _bars(counts, "1", f"{lengths.histogram[-1][0]:,} tokens")
 
 
 def _examples(examples: list[list[Span]], in_color: bool) -> Iterator[RenderableType]:
@@ -92,11 +92,11 @@ def _examples(examples: list[list[Span]], in_color: bool) -> Iterator[Renderable
 
 def _steps(schedule: Schedule) -> Iterator[RenderableType]:
     epochs = f", {schedule.epochs:.3g} epoch{'s' * (schedule.epochs != 1)}" if schedule.epochs else ""
-    yield f"{schedule.steps:,} of {schedule.examples_per_step:,} examples{epochs}"
+    yield f"{schedule.steps:,} steps of {schedule.examples_per_step:,} examples{epochs}"
     warmup = f", {schedule.warmup_steps:,} steps of warm-up" if schedule.warmup_steps else ""
     yield f"learning rate {schedule.learning_rate:g}, {schedule.kind.replace('_', ' ')}{warmup}"
     rates = [schedule.curve[column * len(schedule.curve) // CHART_WIDTH][1] for column in range(CHART_WIDTH)]
-    yield from _bars(rates, "", "1", f"step {schedule.steps:,}")
+    yield from _bars(rates, "1", f"step {schedule.steps:,}")
 
 
 def _parameters(found: Findings) -> str:
@@ -119,10 +119,10 @@ def _memory(memory: Memory) -> Iterator[RenderableType]:
         )
 
 
-def _bars(values: Sequence[float], top: str, left: str, right: str, height: int = 3) -> Iterator[Text]:
+def _bars(values: Sequence[float], left: str, right: str, height: int = 3) -> Iterator[Text]:
     """Columns of block characters above an axis. A value above zero is never drawn as nothing."""
-    eighths = [max(1, round(8 * height * value / max(values))) if value else 0 for value in values]
+    eighths = [max(1, round((8 * height - 4) * value / max(values))) if value else 0 for value in values]
     for row in reversed(range(height)):
         blocks = "".join(_BLOCKS[min(8, max(0, level - 8 * row))] for level in eighths)
-        yield Text.assemble((blocks, "blue"), (f" {top}" if row == height - 1 else "", "dim"))
+        yield Text(blocks, "blue")
     yield Text(left + right.rjust(len(values) - len(left)), "dim")

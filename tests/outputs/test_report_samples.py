@@ -1,11 +1,12 @@
 import pytest
 import torch
+from datasets import Dataset
 from peft import AutoPeftModelForCausalLM
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_ext.outputs.report.excerpts import Span, spans
-from hf_ext.outputs.report.samples import Samples
+from hf_ext.outputs.report.samples import Samples, choose_prompts
 from tests.commands.runs import ANSWERS, learned, train
 from tests.runner.faults import Signal
 from tests.runner.forked import read, run
@@ -74,6 +75,17 @@ def test_sharded_ranks_give_the_same_answers_before_training(engine, settings, s
     samples = read(tmp_path / "samples.json")
     assert samples["before"] == read(straight / "samples.json")["before"]
     assert len(samples["after"]) == 3
+
+
+def test_prompts_are_the_shortest_of_each_source_in_turn_within_a_budget():
+    def source(*lengths):
+        rows = [{"input_ids": [3] * n + [4, 5], "labels": [-100] * n + [4, -100], "length": n + 2} for n in lengths]
+        return Dataset.from_list(rows)
+
+    held_out = {"a": source(30, 10, 20), "b": source(40, 50)}
+    chosen = {tokens: [len(prompt.ids) for prompt in choose_prompts(held_out, tokens)] for tokens in (120, 119, 1)}
+    assert chosen == {120: [10, 40, 20], 119: [10, 40], 1: [10]}
+    assert choose_prompts(held_out, 1)[0].reference == [4]
 
 
 def test_spans_keep_the_space_that_sentencepiece_drops_at_a_start():

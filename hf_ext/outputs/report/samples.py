@@ -23,6 +23,7 @@ HIGHEST = 5
 CANDIDATES = 16  # of each source's first rows, the shortest become the prompts
 TEXT_PROMPT = 48  # tokens, where all of an example is trained
 FEWEST_TOKENS, MOST_TOKENS = 6, 256
+PROMPT_TOKENS_EACH = 16  # reading this many costs about as much as writing one
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,11 @@ class Samples(TrainerCallback):
 
     def __init__(self, trainer: Any, tokenizer: Any, data: PreparedData, folder: OutputFolder) -> None:
         self.trainer, self.tokenizer, self.data, self.folder = trainer, tokenizer, data, folder
+        self.prompts: list[Prompt] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         with never_fatal("sample answers"):
-            self.prompts = choose_prompts(self.data.eval)
+            self.prompts = choose_prompts(self.data.eval, PROMPT_TOKENS_EACH * answer_budget(state.max_steps))
             if state.global_step == 0:
                 self._save(before=self._answers())
 
@@ -111,13 +113,16 @@ class Samples(TrainerCallback):
         write_text(path, json.dumps(saved | {"prompts": prompts} | parts, indent=2, ensure_ascii=False))
 
 
-def choose_prompts(held_out: Mapping[str, Any]) -> list[Prompt]:
-    """Short examples, from each source in turn, cut where their first answer starts."""
+def choose_prompts(held_out: Mapping[str, Any], tokens: int) -> list[Prompt]:
+    """Short examples, from each source in turn, cut where their first answer starts: as many as fit `tokens`, or one."""
     ranked = []
     for source, dataset in held_out.items():
         rows = sorted(dataset.take(min(CANDIDATES, len(dataset))), key=lambda row: row["length"])
         ranked += [(rank, _prompt(source, row)) for rank, row in enumerate(rows)]
-    return [prompt for _, prompt in sorted(ranked, key=lambda pair: pair[0])[:PROMPTS]]
+    prompts = [prompt for _, prompt in sorted(ranked, key=lambda pair: pair[0])[:PROMPTS]]
+    while len(prompts) > 1 and len(prompts) * max(len(prompt.ids) for prompt in prompts) > tokens:
+        prompts.pop()
+    return prompts
 
 
 def _prompt(source: str, row: Mapping[str, Any]) -> Prompt:
