@@ -18,13 +18,19 @@ RESULTS = {
     "steps": "Optimizer steps",
 }
 USAGE = """\
-from {library} import {loader}
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+path = {path!r}
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoModelForCausalLM.from_pretrained(path)"""
+ADAPTER_USAGE = """\
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
 
 path = {path!r}
 tokenizer = AutoTokenizer.from_pretrained(path)
-model = {loader}.from_pretrained(path)
-generation_config = GenerationConfig.from_pretrained(path)  # for model.generate: it holds the stop tokens"""
+model = AutoPeftModelForCausalLM.from_pretrained(path)
+model.base_model.model.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens"""
 
 
 def write_card(output_dir: str | Path) -> None:
@@ -49,7 +55,6 @@ def _card(run: OutputFolder, merged: bool) -> str:
         pipeline_tag="text-generation",
         tags=["hf_ext", *([] if method == "full" else [method])],
     )
-    loader = "AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM"
     path = repo or f"{run.path.resolve().name}/{'merged' if merged else 'final'}"
     sources = [
         f"| {_text(source['name'])} | {source['examples']:,} | {source['eval_examples']:,} |"
@@ -63,7 +68,7 @@ def _card(run: OutputFolder, merged: bool) -> str:
         f"# {_text(repo or record.name)}",
         _summary(settings, metrics.get("merge_base") if merged else None),
         "## Use",
-        f"```python\n{USAGE.format(library=metadata.library_name, loader=loader, path=path)}\n```",
+        f"```python\n{(ADAPTER_USAGE if adapter else USAGE).format(path=path)}\n```",
         "## Data",
         "\n".join(["| Source | Training examples | Held out |", "|---|---:|---:|", *sources]),
         "## Results",

@@ -30,7 +30,7 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
         say(f"The held-out loss is not measured, since the run's data cannot be read. {error}")
         return []
     if data.fingerprint != record.data_fingerprint:
-        say("The held-out loss is not measured, since the data has changed after the run.")
+        say("The held-out loss is not measured, since the data, or the way it is prepared, has changed.")
         return []
     return [row for source in data.eval.values() for row in source]
 
