@@ -1,6 +1,8 @@
 """How much memory a device has for this process, and how much the process holds."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -27,3 +29,11 @@ def budget_bytes(device: torch.device, max_memory_MB: int | None = None) -> int:
     unit = 2 ** max(0, room.bit_length() - 5)
     room = room // unit * unit
     return room if max_memory_MB is None else min(room, max_memory_MB * MB)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks, which every step would fault in again: a fifth of a full-tuning step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -27,7 +27,7 @@ class FlatModel:
         """`dtype` is the one to autocast to, if any."""
         self.model, self.device, self.autocast_dtype = model, device, dtype
         self.parts = find_parts(model)
-        self.dtype = dtype or self.parts.causal.get_input_embeddings().weight.dtype
+        self.dtype = dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
         self.lora = FusedLora(model)
         self.plan = Plan()
         self._compiling = False

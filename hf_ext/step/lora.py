@@ -112,7 +112,7 @@ class _Lora(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor, rows: Tensor | None, columns: Tensor, floor: int
     ) -> Tensor:
-        low = (x if rows is None else x * _mask(rows, columns, floor, x.dtype)) @ down.t()
+        low = (x if rows is None else x * _mask(rows[:, None] * columns, floor, x.dtype)) @ down.t()
         ctx.save_for_backward(x, weight, down, up, rows, columns, low)
         ctx.floor = floor
         out = _frozen_matmul(x, weight, len(up), True)
@@ -127,13 +127,14 @@ class _Lora(torch.autograd.Function):
         if rows is None:
             grad_x = grad_x.addmm_(grad_low, down)
         else:
-            mask = _mask(rows, columns, ctx.floor, x.dtype)
+            # With the factors in the same order, the compiler would store the forward pass's mask: slower and larger.
+            mask = _mask(columns * rows[:, None], ctx.floor, x.dtype)
             x, grad_x = x * mask, grad_x.addcmul_(grad_low @ down, mask)
         return grad_x, None, grad_low.t() @ x, grad.t() @ low, None, None, None
 
 
-def _mask(rows: Tensor, columns: Tensor, floor: int, dtype: torch.dtype) -> Tensor:
-    return (rows[:, None] * columns).ge_(floor).to(dtype)
+def _mask(hashes: Tensor, floor: int, dtype: torch.dtype) -> Tensor:
+    return hashes.ge_(floor).to(dtype)
 
 
 def _frozen_matmul(x: Tensor, weight: Tensor, width: int, transposed: bool) -> Tensor:

@@ -16,6 +16,8 @@ from hf_ext.step.compiling import compiled, vary
 # The rows of the statistics that come with the loss, each with a value for every label.
 LOSS, ENTROPY, CORRECT = range(3)
 
+_ALIGN = 16
+
 
 @dataclass(frozen=True)
 class Head:
@@ -33,8 +35,10 @@ def head_loss(
     """The summed loss of `hidden` [labels, width], and the statistics [3, labels]."""
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    # A CPU multiplies an odd number of 16-bit rows at half the speed.
+    hidden = torch.nn.functional.pad(hidden.to(dtype), (0, 0, 0, -len(hidden) % _ALIGN))
     with torch.autocast(kind, enabled=False):
-        return _HeadLoss.apply(hidden.to(dtype), weight, bias, targets, head, torch.is_grad_enabled())
+        return _HeadLoss.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -49,15 +53,16 @@ class _HeadLoss(torch.autograd.Function):
         # The loss scaler's factor arrives only in the backward pass, and small probabilities underflow in fp16.
         ctx.gain = 1024.0 if hidden.dtype == torch.float16 else 1.0
         weight = weight.to(hidden.dtype)
-        statistics = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        statistics = hidden.new_empty(3, len(targets), dtype=torch.float32)
         chunks = max(1, -(-len(hidden) // head.rows))
-        room = hidden.new_empty(-(-len(hidden) // chunks), len(weight))
+        room = hidden.new_empty(-(-len(hidden) // (chunks * _ALIGN)) * _ALIGN, len(weight))
         for start in range(0, len(hidden), max(1, len(room))):
             rows = slice(start, start + len(room))
             logits = torch.mm(hidden[rows], weight.t(), out=room[: len(hidden[rows])])
             if bias is not None:
                 logits += bias
-            _cross_entropy(logits, targets[rows], statistics[:, rows], head, ctx.gain)
+            real = logits[: len(targets[rows])]
+            _cross_entropy(real, targets[rows], statistics[:, rows], head, ctx.gain)
             if grad_hidden is not None:
                 grad_hidden[rows] = logits @ weight
             if grad_weight is not None and logits.is_cuda and logits.dtype != torch.float32:
@@ -67,7 +72,7 @@ class _HeadLoss(torch.autograd.Function):
                 for into, part in zip(grad_weight.split(4096), logits.split(4096, 1), strict=True):
                     into += part.t() @ hidden[rows]
             if grad_bias is not None:
-                grad_bias += logits.sum(0, dtype=torch.float32)
+                grad_bias += real.sum(0, dtype=torch.float32)
         ctx.mark_non_differentiable(statistics)
         return statistics[LOSS].sum(), statistics
 

@@ -8,7 +8,7 @@ import torch
 
 from hf_ext.console import say
 from hf_ext.errors import UserError
-from hf_ext.step.budget import MB, held_bytes
+from hf_ext.step.budget import MB, held_bytes, keep_freed_memory
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.memory import Footprint, Workload
@@ -20,9 +20,9 @@ _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "
 
 
 def compiling_repays(tokens: float, parameters: int, steps: int, gpu: bool) -> bool:
-    """Compiling takes about half a minute on a GPU and a minute on a CPU, and saves a third and a sixth of a step."""
+    """Compiling takes up to half a minute, and saves about a third of a step on a GPU and a sixth on a CPU."""
     work = 5 * tokens * parameters
-    return work > 3e16 or steps >= 1500 if gpu else work > 3e14
+    return work > 3e16 or steps >= 1500 if gpu else work > 1e14
 
 
 def one_line(error: BaseException) -> str:
@@ -63,6 +63,8 @@ class Planner:
             plan = self.footprint.choose(self._accepted(probe, plan), self.budget)
         del probe
         self.flat.follow(plan)
+        if not self.work.gpu and self.footprint.gradients > 64 * MB and 2 * plan.estimated_MB * MB < self.budget:
+            keep_freed_memory()
         # A GPU's out-of-memory error can be caught, so there the trial has the last word.
         if plan.estimated_MB * MB > self.budget and strict and (self.sharded or not self.work.gpu):
             raise self._refusal()

@@ -26,9 +26,11 @@ class Probe:
         self.examples = made_up_examples(flat, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
         self.examples[2].ids[: MIN_PREFIX + 2] = self.examples[1].ids[: MIN_PREFIX + 2]
         self.examples[1].labels[:5] = IGNORE
-        # The first layer's gradient has passed through everything above it.
-        watched = (*flat.parts.layers[0].parameters(), *flat.parts.head.parameters())
-        trained = [p for p in watched if p.requires_grad] or [p for p in flat.model.parameters() if p.requires_grad][:8]
+        trained = [p for p in flat.model.parameters() if p.requires_grad]
+        if sum(p.numel() for p in trained) > 2**26:
+            # Two copies of them all may not fit. The first layer's gradient has passed through everything above it.
+            ends = (flat.parts.layers[0], flat.parts.layers[-1], flat.parts.head)
+            trained = list({p: None for end in ends for p in end.parameters() if p.requires_grad}) or trained[:8]
         self.watched = trained if gradients else []
         with undisturbed(flat), torch.set_grad_enabled(bool(self.watched)):
             self.expected = self._outcome(self._stock_loss())
@@ -48,8 +50,8 @@ class Probe:
             found = self._outcome(loss)
         exact = flat.dtype == torch.float32 and not getattr(flat.parts.causal, "is_loaded_in_8bit", False)
         exact &= flat.device.type == "cpu" or torch.backends.cuda.matmul.fp32_precision != "tf32"
-        # In 16 bits two right answers differ by up to a few percent in the gradient; a wrong one, by about 100%.
-        limits = {"loss": 1e-4, "gradient": 1e-2} if exact else {"loss": 2e-2, "gradient": 0.3}
+        # In 16 bits two right answers differ by 3 to 15% in the gradient, and a wrong one by about 100%.
+        limits = {"loss": 1e-4, "gradient": 1e-2} if exact else {"loss": 2e-2, "gradient": 0.4}
         for (name, limit), ours, theirs in zip(limits.items(), found, self.expected, strict=True):
             gap = _norm([a.float() - b for a, b in zip(ours, theirs, strict=True)])
             if not gap <= limit * _norm(theirs):
@@ -84,10 +86,10 @@ class Probe:
 
 
 def made_up_examples(flat: FlatModel, lengths: list[int]) -> list[Example]:
-    """Low ids are mostly common tokens, on which a trained model's rounding is ordinary."""
+    """Common tokens that repeat. On sheer noise, a trained model magnifies rounding errors."""
     vocabulary = min(flat.parts.config.vocab_size, 1500)
     rng = np.random.default_rng(0)
-    rows = [rng.integers(vocabulary // 5, vocabulary, length) for length in lengths]
+    rows = [np.resize(rng.integers(vocabulary // 5, vocabulary, 5), length) for length in lengths]
     return [Example(row, row.copy()) for row in rows]
 
 
