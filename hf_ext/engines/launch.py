@@ -48,9 +48,8 @@ def relaunch_if_needed(recipe: Recipe, argv: Sequence[str]) -> int | None:
     if is_launched() or recipe.training.get("use_cpu") or (gpus := torch.cuda.device_count()) < 2:
         return None
     if "WORLD_SIZE" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ:
-        # One process was asked for, as by `accelerate launch --num_processes 1`. Trainer would spread it over all GPUs.
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        return None
+        # One process was asked for, as by `accelerate launch --num_processes 1`. Only a rank keeps to one GPU.
+        gpus = 1
     return launch([sys.executable, "-m", "hf_ext.run", *argv], gpus)
 
 

@@ -63,6 +63,9 @@ def adapt_to_launcher(args: Any) -> None:
     """
     if isinstance(args.deepspeed, str):
         args.deepspeed = deepspeed_file(args.deepspeed)
+    if is_launched() and "LOCAL_SIZE" in os.environ:
+        # The `deepspeed` command's name for it. CPU ranks share out their threads and memory by torchrun's.
+        os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
     if is_launched() and find_device({"use_cpu": args.use_cpu}).type == "cpu":
         args.use_cpu = True
         if args.deepspeed:

@@ -1,6 +1,7 @@
 """The fastest precision that the hardware has natively and that keeps the model's predictions."""
 
 from collections.abc import Callable, Iterable, Mapping
+from math import isfinite
 from typing import Any
 
 import torch
@@ -44,16 +45,24 @@ def choose_precision(model: ModelArguments, rows: Iterable[Mapping[str, Any]], d
     if wide and config.dtype == candidates[0] == torch.bfloat16:
         return torch.bfloat16
 
-    predict = _predictor(
-        model, config, _sample(rows, min(SAMPLE_TOKENS, context_length(config) or SAMPLE_TOKENS)), device
-    )
+    tokens = _sample(rows, min(SAMPLE_TOKENS, context_length(config) or SAMPLE_TOKENS))
+    try:
+        return _first_faithful(_predictor(model, config, tokens, device), candidates)
+    except RuntimeError as error:  # such as an operation without a 16-bit kernel
+        say(f"Using fp32, because a trial in 16 bits failed: {str(error).splitlines()[0]}")
+        return torch.float32
+    finally:
+        torch.cuda.empty_cache()
+
+
+def _first_faithful(predict: Callable[[torch.dtype], torch.Tensor], candidates: list[torch.dtype]) -> torch.dtype:
     exact = predict(torch.float32)
     for dtype in candidates:
-        divergence = (exact.exp() * (exact - predict(dtype))).sum(-1).mean().item()
+        divergence = (exact.exp() * (exact - predict(dtype))).where(exact != -torch.inf, 0).sum(-1).mean().item()
         if divergence <= LARGEST_DIVERGENCE:
             return dtype
-        name = NAMES[dtype]
-        say(f"Not using {name}: it would raise this model's loss by about {divergence:.2f}. Set {name} to insist.")
+        harm = f"would raise this model's loss by about {divergence:.2f}" if isfinite(divergence) else "overflows"
+        say(f"Not using {NAMES[dtype]}: it {harm}. Set {NAMES[dtype]} to insist.")
     return torch.float32
 
 

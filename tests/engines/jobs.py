@@ -89,7 +89,7 @@ def run_recipe(folder, recipe=None, **settings):
 
     with patch("hf_ext.runner.train.train", watched_train), patch("hf_ext.runner.prepare.prepare", watched_prepare):
         assert main([*filter(None, [recipe]), *flags({"output_dir": folder, **settings})]) == 0
-    return witness.seen
+    return witness.seen | {"local_ranks": os.environ.get("LOCAL_WORLD_SIZE")}
 
 
 def join_late(folder):
@@ -123,7 +123,8 @@ def callbacks_on_stock_trainer(folder, model_dir, **settings):
     trainer.train()
     largest = torch.cat(noise).abs().amax((0, 2))
     with torch.no_grad():
-        logits = trainer.model_wrapped.eval()(input_ids=ids[None, :8]).logits
+        trainer.model_wrapped.eval()
+        logits = trainer.model_wrapped(input_ids=ids[None, :8]).logits
     return witness.seen | {
         "noise": [largest[real].max().item(), largest[~real].max().item()],
         "logits": logits.tolist(),

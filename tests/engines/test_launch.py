@@ -31,6 +31,8 @@ def test_several_gpus_and_no_launcher_start_a_process_on_each(model_dir, chat_fi
     monkeypatch.setattr(launch, "launch", lambda command, processes: (command, processes))
     assert launch.relaunch_if_needed(load_recipe(argv), argv) == ([sys.executable, "-m", "hf_ext.run", *argv], 4)
     assert launch.relaunch_if_needed(load_recipe([*argv, "--use_cpu"]), argv) is None
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert launch.relaunch_if_needed(load_recipe(argv), argv)[1] == 1
 
 
 def test_the_first_rank_to_fail_gives_the_status_and_ends_the_others():

@@ -168,7 +168,7 @@ def test_one_process_trains_and_saves_as_a_plain_loop_does(home, tmp_path, tunin
 @pytest.mark.parametrize(("engine", "tuning"), CASES)
 def test_two_ranks_train_and_save_as_a_plain_loop_does(home, launched, engine, tuning):
     jobs = launched(name := f"{engine}-{tuning}")
-    assert jobs.result(name)["engine"] == engine
+    assert (jobs.result(name)["engine"], jobs.result(name)["local_ranks"]) == (engine, "2")
     assert_follows_the_plain_loop(jobs.result(name), jobs.folder / name, home, tuning)
 
 

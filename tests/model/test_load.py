@@ -1,10 +1,14 @@
-import bitsandbytes as bnb
+import sys
+
+import httpx2
+import kernels
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, T5Config
 
 from hf_ext.errors import RunError, UserError
 from hf_ext.model import empty_model, load_config, load_tokenizer, pretrained
+from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.recipe.arguments import ModelArguments
 from tests.model.build import IDS, load, logits, saved, train
 from tests.tiny import tiny_model
@@ -38,7 +42,7 @@ def test_frozen_weights_take_the_compute_type_and_trained_ones_fp32(model_dir, f
 @pytest.mark.parametrize(("quant_type", "double_quant"), [("nf4", True), ("fp4", False)])
 def test_quantization_keys_reach_bitsandbytes(model_dir, quant_type, double_quant):
     model, _ = load(model_dir, finetune_type="qlora", quant_type=quant_type, double_quant=double_quant, bf16=True)
-    layers = [module for module in model.modules() if isinstance(module, bnb.nn.Linear4bit)]
+    layers = [module for module in model.modules() if getattr(module, "quant_storage", None)]
     found = {(m.weight.quant_state.quant_type, m.weight.quant_state.nested, m.compute_dtype) for m in layers}
     assert len(layers) == 14
     assert found == {(quant_type, double_quant, torch.bfloat16)}
@@ -137,3 +141,14 @@ def test_a_tokenizer_without_a_pad_token_pads_with_eos(model_dir, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     padded = load_tokenizer(ModelArguments(model_name_or_path=str(model_dir), tokenizer_name_or_path=str(tmp_path)))
     assert (padded.pad_token_id, len(padded)) == (tokenizer.eos_token_id, len(tokenizer))
+
+
+def test_importing_bitsandbytes_asks_the_hub_for_nothing(monkeypatch):
+    """In this process the import has long happened, so the kernel that it asks for is asked for again."""
+    monkeypatch.setenv("LOCAL_KERNELS", "me/mine=/nowhere")
+    monkeypatch.delitem(sys.modules, "bitsandbytes")
+    monkeypatch.setattr("importlib.import_module", lambda name: None)
+    import_bitsandbytes_offline()
+    monkeypatch.setattr(httpx2.Client, "send", lambda *args, **kwargs: pytest.fail("a request was sent"))
+    with pytest.raises((OSError, ValueError)):
+        kernels.get_kernel("kernels-community/quantization-bitsandbytes", version=1, backend="cpu")
