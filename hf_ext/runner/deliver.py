@@ -4,7 +4,6 @@ import gc
 
 import torch
 import torch.distributed as dist
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_ext.console import is_rank_zero
 from hf_ext.outputs.card import write_card
@@ -28,7 +27,8 @@ def deliver(recipe: Recipe, claim: Claim) -> None:
     write_card(folder.path)
     try:
         if run.merge and not (folder.merged.exists() and record.merged_with == run.merge_base):
-            _release_training_memory()
+            gc.collect()  # The trainer and its callbacks refer to each other, and hold the model.
+            torch.cuda.empty_cache()
             record.pushed_to = [repo for repo in record.pushed_to if repo != run.hub_merged_model_id]
             folder.write_run(record)
             merge(folder.path)
@@ -45,9 +45,3 @@ def deliver(recipe: Recipe, claim: Claim) -> None:
         record.pushed_to += filter(None, owed)
         folder.write_run(record)
     say_result(recipe, folder, addresses)
-
-
-def _release_training_memory() -> None:
-    unset_hf_deepspeed_config()  # While it is set, ZeRO-3 shards whatever is loaded.
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -38,7 +38,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
     """Lock the run's folder until `held` closes. `record` describes this launch, as if it were the first."""
     if "output_dir" in recipe.training:
         folder = OutputFolder(recipe.training["output_dir"])
-        held.enter_context(_lock(folder))
+        _lock(folder, held)
     else:
         folder = _automatic_folder(recipe, record, held)
     if strangers := _strangers(folder):
@@ -55,7 +55,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
     checkpoint = None
     if goes_on:
         earlier = folder.read_run()
-        record = earlier if earlier.trained else replace(record, run_id=earlier.run_id)
+        record = earlier if earlier.trained and folder.final.exists() else replace(record, run_id=earlier.run_id)
     if not record.trained:
         named = recipe.run.resume_from_checkpoint
         # The run's own checkpoints are later than another folder's, so the same command can be given again.
@@ -86,37 +86,26 @@ def _automatic_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Out
         except UserError:  # It is not a run's, or is in a format that this version cannot read.
             continue
         if same and not _strangers(folder):
-            held.enter_context(_lock(folder))
+            _lock(folder, held)
             return folder
-    for folder in map(numbered, count(1)):
-        if not _is_free(folder):
-            continue
-        with ExitStack() as trial:
-            try:
-                trial.enter_context(_lock(folder))
-            except _InUse:
-                continue
-            if _is_free(folder):
-                held.enter_context(trial.pop_all())
-                return folder
-    raise AssertionError
+    return next(folder for folder in map(numbered, count(1)) if _is_free(folder) and _try_lock(folder, held))
 
 
-class _InUse(UserError):
-    pass
+def _lock(folder: OutputFolder, held: ExitStack) -> None:
+    if not _try_lock(folder, held):
+        raise UserError(f"Another run is using {folder.path}. Wait for it, or choose another output_dir.")
 
 
-def _lock(folder: OutputFolder) -> ExitStack:
+def _try_lock(folder: OutputFolder, held: ExitStack) -> bool:
     """The operating system holds the lock, so it ends with the process, however that ends."""
-    stack = ExitStack()
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(folder.path / LOCK, timeout=0))
+        held.enter_context(FileLock(folder.path / LOCK, timeout=0))
     except Timeout:
-        raise _InUse(f"Another run is using {folder.path}. Wait for it, or choose another output_dir.") from None
+        return False
     except OSError as error:
         raise UserError(f"Cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from None
-    return stack
+    return True
 
 
 def _differences(folder: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:

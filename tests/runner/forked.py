@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from multiprocessing import forkserver
@@ -14,6 +15,7 @@ from unittest import mock
 
 import torch
 from safetensors.torch import load_file
+from tqdm import tqdm
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.runner.preloaded"])
@@ -92,6 +94,7 @@ def _main(argv, faults, env, cwd, log):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leave behind.
     for fault in faults:
         fault()
     sys.exit(main(argv))

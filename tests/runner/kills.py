@@ -28,4 +28,6 @@ def kill_and_rerun(settings, folder, kills, ranks=1, tolerance=0.0, seed=0):
         result.ok()
         assert_same_weights(output_dir / "final", folder / "straight/final", tolerance)
         done["runs"] += 1
+        # The first run of all may have paid for warming up.
+        training_seconds = min(training_seconds, read(output_dir / "metrics.json")["train_runtime"])
     return done

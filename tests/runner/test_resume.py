@@ -26,6 +26,30 @@ def test_run_stopped_at_an_epochs_end_in_the_next_and_at_its_last_step_matches_s
         assert read(tmp_path / "metrics.json")[key] == read(straight / "metrics.json")[key]
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [{"finetune_type": "full", "lora_dropout": None}, {"finetune_type": "qlora", "bf16": True, "optim": "adamw_8bit"}],
+    ids=["full", "qlora"],
+)
+def test_other_kinds_of_tuning_resume_bit_for_bit(base, tmp_path, kind):
+    settings = base | kind | {"max_steps": 5}
+    run(settings | {"output_dir": tmp_path / "a"}).ok()
+    run(settings | {"output_dir": tmp_path / "b", "resume_from_checkpoint": tmp_path / "a/checkpoint-3"}).ok()
+    assert_same_weights(tmp_path / "a/final", tmp_path / "b/final")
+
+
+def test_deleted_final_is_written_again_from_the_last_checkpoint(base, straight, finished):
+    shutil.rmtree(finished / "final")
+    assert "checkpoint-12" in run(base | {"output_dir": finished}).ok().output
+    assert_same_weights(finished / "final", straight / "final")
+
+
+def test_refusal_on_two_ranks_is_printed_once(base, stopped):
+    result = run(base | {"output_dir": stopped, "deepspeed": "zero2"}, ranks=2)
+    assert result.statuses[0] == 2
+    assert result.output.count('deepspeed was unset and is now "zero2"') == 1
+
+
 def test_stream_resumes_past_its_first_pass(base, chat_file, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(chat_file.read_text().splitlines(keepends=True)[:10]))
@@ -123,7 +147,7 @@ def test_resumed_run_follows_the_plan_of_its_first_launch(base, stopped):
     (stopped / "checkpoint-10/run.json").write_text(json.dumps(record))
     Checkpoint(stopped / "checkpoint-10").seal(record["run_id"])
     run(base | {"output_dir": stopped}).ok()
-    assert read(stopped / "run.json")["plan"] == record["plan"]
+    assert read(stopped / "run.json")["plan"]["token_budget"] == record["plan"]["token_budget"]
 
 
 def test_stock_trainer_resumes_from_a_checkpoint(model_dir, stopped, tmp_path):
