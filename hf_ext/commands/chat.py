@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, TextStreamer
@@ -94,8 +95,7 @@ def _answer(model: Any, tokenizer: Any, ids: list[int], limit: int, temperature:
             raise
         streamer.end()
         return streamer.text
-    stops = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
-    if output[0, -1].item() not in stops:
+    if output[0, -1].item() not in np.atleast_1d(model.generation_config.eos_token_id):
         say(f"The answer was cut at {limit:,} tokens.")
     return streamer.text
 

@@ -17,7 +17,7 @@ from hf_ext.console import say
 from hf_ext.data import prepare_data
 from hf_ext.engines import find_device
 from hf_ext.errors import UserError
-from hf_ext.model import load_model, load_tokenizer
+from hf_ext.model import context_length, load_config, load_model, load_tokenizer
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows
@@ -72,11 +72,12 @@ def _new_data(run: OutputFolder, tokenizer: Any, subset: int | None, keys: dict[
     for key, value in (inherited | keys).items():
         flags += [f"--{key}", *(value if isinstance(value, list) else [str(value)])]
     recipe = load_recipe(flags)
-    sources = {}
+    length = min(filter(None, [recipe.data.max_length, context_length(load_config(model_arguments(run)))]))
+    sources: dict[str, Any] = {}
     for source in recipe.data.sources:
         own = replace(recipe.data, dataset=replace(source, weight=1.0), train_subset=subset)
         data = prepare_data(
-            own, tokenizer, max_length=own.max_length, seed=recipe.data_seed, cache_dir=settings.get("cache_dir")
+            own, tokenizer, max_length=length, seed=recipe.data_seed, cache_dir=settings.get("cache_dir")
         )
         for note in data.summary.notes:
             say(note)
@@ -110,7 +111,7 @@ def _show(base: dict[str, Score], trained: dict[str, Score]) -> None:
     figures = (Column(title, justify="right") for title in ("Loss", "Perplexity", "Token accuracy"))
     table = Table(Column("Data", overflow="fold"), "Model", *figures, box=box.SIMPLE_HEAD, show_edge=False)
     for name in base:
-        size = f"{base[name].examples:,} examples, {base[name].tokens:,} tokens"
+        size = f"{base[name].examples:,} example{'s' * (base[name].examples > 1)}, {base[name].tokens:,} tokens"
         for about, label, score in ((printable(name), "base", base[name]), (size, "trained", trained[name])):
             table.add_row(about, label, f"{score.loss:.3f}", f"{score.perplexity:,.2f}", f"{score.accuracy:.1%}")
     plain_console().print(table)

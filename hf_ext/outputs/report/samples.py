@@ -76,7 +76,7 @@ class Samples(TrainerCallback):
         batch = collate(rows, self.tokenizer.pad_token_id)
         left_padded = {key: batch[key].flip(1).to(self.trainer.args.device) for key in ("input_ids", "attention_mask")}
         width = batch["input_ids"].shape[1]
-        stops = [*self.data.stop_token_ids, self.tokenizer.eos_token_id]
+        stops = [stop for stop in (*self.data.stop_token_ids, self.tokenizer.eos_token_id) if stop is not None]
         limit = min(
             answer_budget(self.trainer.state.max_steps),
             max(len(prompt.reference) for prompt in self.prompts) * 5 // 4 + FEWEST_TOKENS,
@@ -89,7 +89,7 @@ class Samples(TrainerCallback):
                 do_sample=False,
                 num_beams=1,
                 use_cache=True,
-                eos_token_id=stops,
+                eos_token_id=stops or None,
                 pad_token_id=self.tokenizer.pad_token_id,
                 # Ranks that stopped at different tokens would leave the others waiting for their shards.
                 synced_gpus=self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled,
@@ -114,7 +114,7 @@ class Samples(TrainerCallback):
 
 
 def choose_prompts(held_out: Mapping[str, Any], tokens: int) -> list[Prompt]:
-    """Short examples, from each source in turn, cut where their first answer starts: as many as fit `tokens`, or one."""
+    """Short examples from each source in turn, up to their first answer: as many as fit `tokens`, or one."""
     ranked = []
     for source, dataset in held_out.items():
         rows = sorted(dataset.take(min(CANDIDATES, len(dataset))), key=lambda row: row["length"])
