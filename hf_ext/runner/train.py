@@ -80,7 +80,7 @@ class _Records(TrainerCallback):
 
 def _metrics(trainer: RunTrainer) -> dict[str, Any]:
     state, totals = trainer.state, trainer.run_state
-    before = next((row for row in state.log_history if row["step"] == 0 and "eval_loss" in row), {})
+    before: dict[str, Any] = next((row for row in state.log_history if row["step"] == 0 and "eval_loss" in row), {})
     return {
         "train_loss": trainer.train_loss,
         **{f"initial_{key}": value for key, value in before.items() if key.endswith("loss")},

@@ -24,6 +24,7 @@ SAVE_SECONDS = 15 * 60
 
 class RunTrainer(Trainer):
     token_weighted = True
+    control: Any
 
     def __init__(
         self, *, recipe: Recipe, claim: Claim, batches: Any, held_out: dict[str, Any], signals: Signals, **kwargs: Any
