@@ -44,11 +44,11 @@ def marked_up(model_dir, tmp_path_factory):
     settings = {
         "dataset": list(map(str, files)),
         "eval_size": 6,
-        "max_steps": 6,
+        "max_steps": 30,
         "logging_steps": 1,
         "run_name": SCRIPT,
     }
-    return train(folder / "run", model_name_or_path=model_dir, eval_steps=3, **settings)
+    return train(folder / "run", model_name_or_path=model_dir, eval_steps=15, examples_per_step=2, **settings)
 
 
 def text_of(path):

@@ -82,7 +82,7 @@ class Samples(TrainerCallback):
             max(len(prompt.reference) for prompt in self.prompts) * 5 // 4 + FEWEST_TOKENS,
             self.data.summary.max_length - width,
         )
-        with undisturbed(self.trainer.model), self.trainer.accelerator.autocast():
+        with evaluating(self.trainer.model), self.trainer.accelerator.autocast():
             output = self.trainer.model.generate(
                 **left_padded,
                 max_new_tokens=limit,
@@ -139,7 +139,7 @@ def answer_budget(steps: int) -> int:
 
 
 @contextmanager
-def undisturbed(model: torch.nn.Module) -> Iterator[None]:
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """Evaluation mode, after which the model and the random state are as they were."""
     modes = [(module, module.training) for module in model.modules()]
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
