@@ -46,6 +46,7 @@ def load(side, work, folder, gpu):
         dtype=torch.float32 if full else torch.bfloat16,
         quantization_config=four_bits if quantized else None,
         device_map={"": 0 if gpu else "cpu"},
+        use_kernels=False,  # the Hub's kernels need a network; Liger has the same ones
     )
     if not full:
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=TARGETS, **LORA))
@@ -142,19 +143,19 @@ def busiest(profiler, gpu):
 
 
 def main():
-    job = json.loads(sys.argv[1])
-    side, work = Side(**job["side"]), Workload(**job["work"])
+    library = sys.argv[1]
     results, sys.stdout = sys.stdout, sys.stderr
-    if side.library == "unsloth":
+    if library == "unsloth":
         os.environ.update(UNSLOTH_CPU_LOAD_IN_4BIT="1", UNSLOTH_DISABLE_STATISTICS="1")
         import_module("unsloth")
-    elif side.library == "trl":
+    elif library == "trl":
         # One graph for all layers: compiling a whole model takes many minutes.
         os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"
-    _ = import_module("hf_ext" if side.library == "hf_ext" else "trl").SFTTrainer
+    _ = import_module("hf_ext" if library == "hf_ext" else "trl").SFTTrainer
     print("ready", file=results, flush=True)
-    sys.stdin.readline()
-    print(json.dumps(measure(side, work, job)), file=results, flush=True)
+    job = json.loads(sys.stdin.readline())
+    print(json.dumps(measure(Side(**job["side"]), Workload(**job["work"]), job)), file=results, flush=True)
+    os._exit(0)  # an orderly exit takes seconds
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from statistics import geometric_mean
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from workloads import CPU, GPU, SHAPES, SMOL_CHAT, Side, examples
+from workloads import CPU, GPU, PEERS_LEAST, SHAPES, SMOL_CHAT, Side, examples
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -33,6 +33,8 @@ def matmul_rate():
             product = a @ b
         product[0, 0].item()
         times.append((time.perf_counter() - start) / 10)
+    del a, b, product
+    torch.cuda.empty_cache()
     return 2 * size**3 / min(times)
 
 
@@ -58,50 +60,63 @@ def flops_for_each_token(folder, method):
     return weights * (6 if method == "full" else 4)
 
 
-def run_sides(sides, job, args, scratch):
-    """Yield each side's figures. All import their libraries first and then wait, so that one runs at a time."""
-    workers = []
-    for number, side in enumerate(sides):
+class Worker:
+    """A process that imports one library and then waits for its job."""
+
+    def __init__(self, side, args, scratch):
         python = shlex.split(args.unsloth) if side.library == "unsloth" else [sys.executable]
-        command = [
-            *python,
-            str(Path(__file__).resolve().with_name("side.py")),
-            json.dumps(job | {"side": asdict(side)}),
-        ]
-        log = scratch / f"{number}.log"
-        with log.open("w") as errors:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-            workers.append((subprocess.Popen(command, cwd=scratch, text=True, **pipes), log))
-    for worker, _ in workers:
-        next((line for line in worker.stdout if line == "ready\n"), None)
-    for side, (worker, log) in zip(sides, workers, strict=True):
+        self.log = Path(tempfile.mkstemp(dir=scratch)[1])
+        with self.log.open("w") as errors:
+            self.process = subprocess.Popen(
+                [*python, str(Path(__file__).resolve().with_name("side.py")), side.library],
+                cwd=scratch,
+                text=True,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+            )
+
+    def wait_until_idle(self):
+        next((line for line in self.process.stdout if line == "ready\n"), None)
+
+    def run(self, job, timeout):
         try:
-            output = worker.communicate("\n", timeout=args.timeout)[0]
+            output = self.process.communicate(json.dumps(job) + "\n", timeout)[0]
         except subprocess.TimeoutExpired:
-            worker.kill()
-            output = worker.communicate()[0]
-        if worker.returncode == 0:
-            yield side, json.loads(output.splitlines()[-1])
-        else:
-            print(f"  {side} failed ({worker.returncode}): ...{log.read_text()[-700:]}", flush=True)
+            self.process.kill()
+            self.process.wait()
+        if self.process.returncode == 0:
+            return json.loads(output.splitlines()[-1])
+        print(f"  {Side(**job['side'])} failed: ...{self.log.read_text()[-700:]}", flush=True)
 
 
-def compare(name, work, args, scratch, rate):
+def sides_of(work, args):
+    ours = [Side("hf_ext"), *(Side("hf_ext", max_memory_MB=size) for size in args.max_memory_MB)]
+    sides = dict.fromkeys(ours + [Side("trl")] * args.defaults + work.peers)
+    wanted = [side for side in sides if any(word in str(side) for word in args.sides)]
+    return [side for side in wanted if side.library != "unsloth" or args.unsloth]
+
+
+def compare(name, work, workers, args, scratch, rate):
     """Print a workload's table, and return hf_ext's ratio to the fastest peer: as the recipe has it, and of all."""
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     count = work.batch * work.accumulation * (work.warm_up + work.timed + args.profile)
     (scratch / "rows.json").write_text(json.dumps(examples(work.data, args.data, tokenizer, count)))
     folder = model_folder(work.model, scratch, tokenizer)
     job = {"work": asdict(replace(work, peers=[])), "model": folder, "rows": "rows.json", "profile": args.profile}
-    ours = [Side("hf_ext"), *(Side("hf_ext", max_memory_MB=size) for size in args.max_memory_MB)]
-    peers = [side for side in [Side("trl")] * args.defaults + work.peers if side.library != "unsloth" or args.unsloth]
-    sides = [side for side in dict.fromkeys(ours + peers) if any(word in str(side) for word in args.sides)]
     ceiling = rate / flops_for_each_token(folder, work.method)
 
     print(f"\n{name}: {work.method}, {work.model}, {work.data}, {work.batch} x {work.accumulation}")
     print(f"  {'':50}tokens/s  ceiling  peak MB  warm-up  grad norm  first and last loss", flush=True)
-    rates = {}
-    for side, found in run_sides(sides, job | {"planned_steps": args.planned_steps}, args, scratch):
+    rates, peaks = {}, {}
+    for side in sides_of(work, args):
+        worker = workers.get((name, side)) or Worker(side, args, scratch)
+        if side.max_memory_MB == PEERS_LEAST:
+            side = replace(side, max_memory_MB=int(min(peaks.values(), default=10_000)))
+        if not (found := worker.run(job | {"side": asdict(side), "planned_steps": args.planned_steps}, args.timeout)):
+            continue
+        if side.library != "hf_ext":
+            peaks[side] = found["peak_MB"]
         rates[side] = speed = found["tokens_per_second"]
         print(
             f"  {side!s:50}{speed:8,.0f}{speed / ceiling:9.0%}{found['peak_MB']:9,.0f}{found['warm_up_s']:8.1f}s"
@@ -111,12 +126,13 @@ def compare(name, work, args, scratch, rate):
             flush=True,
         )
     theirs = {side: speed for side, speed in rates.items() if side.library != "hf_ext"}
+    ours = Side("hf_ext")
     groups = {
         "the fastest peer on the same recipe": [speed for side, speed in theirs.items() if not side.hand_tuned],
         "TRL's best": [speed for side, speed in theirs.items() if side.library == "trl"],
         "the fastest peer at any setting": list(theirs.values()),
     }
-    return {group: rates[ours[0]] / max(speeds) for group, speeds in groups.items() if speeds and ours[0] in rates}
+    return {group: rates[ours] / max(speeds) for group, speeds in groups.items() if speeds and ours in rates}
 
 
 def main():
@@ -135,11 +151,19 @@ def main():
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-    rate = matmul_rate()
-    device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{device}, torch {torch.__version__}: a bf16 matmul reaches {rate / 1e9:,.0f} GFLOP/s")
-    with tempfile.TemporaryDirectory() as scratch:
-        ratios = {name: compare(name, workloads[name], args, Path(scratch), rate) for name in args.only}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        # A GPU's time is dear and its host has cores to spare, so there all sides import before any is timed.
+        early = [(name, side) for name in args.only for side in sides_of(workloads[name], args) if DEVICE == "cuda"]
+        workers = {(name, side): Worker(side, args, scratch) for name, side in early}
+        for name in args.only:
+            model_folder(workloads[name].model, scratch, AutoTokenizer.from_pretrained(args.tokenizer))
+        for worker in workers.values():
+            worker.wait_until_idle()
+        rate = matmul_rate()
+        device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
+        print(f"{device}, torch {torch.__version__}: a bf16 matmul reaches {rate / 1e9:,.0f} GFLOP/s")
+        ratios = {name: compare(name, workloads[name], workers, args, scratch, rate) for name in args.only}
     for group in dict.fromkeys(group for found in ratios.values() for group in found):
         each = {name: found[group] for name, found in ratios.items() if group in found}
         listed = ", ".join(f"{name} {ratio:.2f}" for name, ratio in each.items())

@@ -6,6 +6,8 @@ from itertools import cycle, islice
 from pathlib import Path
 
 SMOL, SMOL_CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+# As a side's max_memory_MB: the smallest peak of the peers that ran before it.
+PEERS_LEAST = -1
 
 # Models built from a config, with random weights.
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -72,6 +74,8 @@ def _gpu_peers(tuned_batch, extras):
     return [*as_recipe, *(Side("trl", tuned_batch, False, e) for e in extras), Side("unsloth", tuned_batch, False)]
 
 
+_CAPPED = [Side("hf_ext", max_memory_MB=size) for size in (10_000, PEERS_LEAST)]
+
 CPU = {
     "lora": Workload(SMOL, "lora", "alpaca", 8, 2, _cpu_peers("padding_free")),
     "qlora": Workload(SMOL_CHAT, "qlora", "glaive", 4, 2, _cpu_peers()),
@@ -85,7 +89,7 @@ GPU = {
     "prefix": Workload("llama-8b", "lora", "system_prompt", 4, 4, _gpu_peers(4, ["liger"]), timed=2),
     "full": Workload("llama-1b", "full", "alpaca", 16, 8, _gpu_peers(32, ["liger", "compile"]), neftune=5.0),
     "pretrain": Workload("pythia-160m", "full", "c4_windows", 8, 8, _gpu_peers(32, ["compile"])),
-    "qlora-2048": Workload("llama-8b", "qlora", "c4_windows", 1, 4, [Side("unsloth")], timed=2),
+    "qlora-2048": Workload("llama-8b", "qlora", "c4_windows", 1, 4, [Side("unsloth"), *_CAPPED], timed=2),
 }
 
 

@@ -134,4 +134,6 @@ def quantized(model, folder, device="cpu", dtype=torch.float32, **settings):
         "bnb_4bit_compute_dtype": dtype,
     }
     config = transformers.BitsAndBytesConfig(**settings)
-    return type(model).from_pretrained(folder, quantization_config=config, dtype=dtype, device_map={"": device})
+    return type(model).from_pretrained(
+        folder, quantization_config=config, dtype=dtype, device_map={"": device}, use_kernels=False
+    )

@@ -82,7 +82,8 @@ def load_tokenizer(model: ModelArguments) -> Any:
 def load_weights(model: ModelArguments, **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained` of the recipe's model."""
     name = model.model_name_or_path
-    options |= {**_source(model), "output_loading_info": True}
+    # On a GPU transformers would download kernels from the Hub, and fail on a machine that cannot reach it.
+    options |= {**_source(model), "output_loading_info": True, "use_kernels": False}
     with quantizable_layers() if "quantization_config" in options else nullcontext():
         loaded, found = fetch("model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **options))
     # transformers draws what is missing at random, and only warns.

@@ -62,7 +62,7 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
 
 def load_whole(folder: Path, model: ModelArguments) -> Any:
     loaded, found = AutoModelForCausalLM.from_pretrained(
-        folder, device_map=_device_map(), trust_remote_code=model.trust_remote_code, output_loading_info=True
+        folder, device_map=_device_map(), trust_remote_code=model.trust_remote_code, output_loading_info=True, use_kernels=False
     )
     if found["missing_keys"]:  # transformers would draw them at random.
         raise RunError(f"{folder} lacks {min(found['missing_keys'])}, so it does not hold the trained model.")

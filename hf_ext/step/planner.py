@@ -50,6 +50,9 @@ class Planner:
             share_prefixes=True,
             compile=(saved.compile if saved else compile) and not self.sharded,
         )
+        causal = self.flat.parts.causal
+        if wanted.compile and causal.use_kernels and getattr(causal, "kernel_config", None) is None:
+            causal.reset_kernels()  # the compiler fuses what the default Hub kernels do, and cannot see into them
         probe = Probe(self.flat, gradients=not self.sharded)
         # The probe has now read every weight, so the ones that are mapped from a file count too.
         held = max(self.gather(held_bytes(self.flat.device) - state_held))
@@ -63,7 +66,7 @@ class Planner:
             plan = self.footprint.choose(self._accepted(probe, plan), self.budget)
         del probe
         self.flat.follow(plan)
-        if not self.work.gpu and self.footprint.gradients > 64 * MB and 2 * plan.estimated_MB * MB < self.budget:
+        if not self.work.gpu and 2 * plan.estimated_MB * MB < self.budget:
             keep_freed_memory()
         # A GPU's out-of-memory error can be caught, so there the trial has the last word.
         if plan.estimated_MB * MB > self.budget and strict and (self.sharded or not self.work.gpu):
