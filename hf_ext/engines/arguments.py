@@ -153,6 +153,8 @@ def _drop_what_is_lacking(settings: dict[str, Any], device: torch.device) -> Non
             say(f"{key} is not available on {here}, so the precision is chosen automatically.")
         else:
             say(f"{key} is not available on {here}, so it is off.")
+    if device.type == "cpu" and settings.get("fsdp") and settings["fsdp_config"].pop("cpu_offload", False):
+        say("FSDP's cpu_offload is not available on a CPU, so it is off.")
     if device.type == "cpu" and settings.get("ddp_backend") not in (None, "gloo"):
         say(f"ddp_backend {settings.pop('ddp_backend')} is not available on a CPU, so gloo is used.")
 

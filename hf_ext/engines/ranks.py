@@ -40,6 +40,7 @@ def join_ranks(training: Mapping[str, Any]) -> None:
     refuse_lone_ranks()
     if not is_launched() or dist.is_initialized():
         return
+    _name_local_ranks()
     device = find_device(training)
     backend = "gloo"
     if device.type != "cpu":
@@ -63,13 +64,17 @@ def adapt_to_launcher(args: Any) -> None:
     """
     if isinstance(args.deepspeed, str):
         args.deepspeed = deepspeed_file(args.deepspeed)
-    if is_launched() and "LOCAL_SIZE" in os.environ:
-        # The `deepspeed` command's name for it. CPU ranks share out their threads and memory by torchrun's.
-        os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
+    _name_local_ranks()
     if is_launched() and find_device({"use_cpu": args.use_cpu}).type == "cpu":
         args.use_cpu = True
         if args.deepspeed:
             _start_deepspeed_on_cpu(args.ddp_timeout)
+
+
+def _name_local_ranks() -> None:
+    """CPU ranks share out threads and memory by LOCAL_WORLD_SIZE, which the `deepspeed` command calls LOCAL_SIZE."""
+    if is_launched() and "LOCAL_SIZE" in os.environ:
+        os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
 
 
 def _start_deepspeed_on_cpu(timeout: int) -> None:

@@ -134,12 +134,14 @@ def test_a_deepspeed_file_that_agrees_keeps_its_tuning_and_gets_what_it_left_out
     assert settings["bf16"] and "optimizer" not in settings["deepspeed"]
 
 
-def test_fsdp_settings_that_would_be_ignored_are_refused(recipe, as_rank):
+def test_fsdp_settings_that_would_be_ignored_or_fail_are_refused_or_replaced(recipe, as_rank):
     as_rank()
     for config, cause in [({"cpu_ofload": True}, "cpu_ofload"), ({"version": 1}, "FSDP2")]:
         with pytest.raises(UserError, match=cause):
             machine_settings(recipe(fsdp=True, fsdp_config=config))
-    settings = machine_settings(recipe(fsdp=True, fsdp_config={"fsdp_activation_checkpointing": True}))
+    settings = machine_settings(
+        recipe(fsdp=True, fsdp_config={"fsdp_activation_checkpointing": True, "cpu_offload": True})
+    )
     assert (settings["activation_checkpointing"], settings["fsdp_config"]) == (True, {})
 
 
