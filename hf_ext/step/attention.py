@@ -25,8 +25,8 @@ _PASSED_ON = {"position_ids", "use_cache", "output_attentions", "output_hidden_s
 class Row:
     """The kernels for one layout. Their tables are built once and serve every layer, forward and backward."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.blocks, self.flash = BlockAttention(layout, device), FlashAttention(layout, device)
+    def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
+        self.blocks, self.flash = BlockAttention(layout, device, keep), FlashAttention(layout, device)
         self.windows: list[int] = []  # of each call so far, for the probe
 
     def kernel(self, query: Tensor, value: Tensor, scoring: Scoring) -> BlockAttention | FlashAttention:
@@ -38,9 +38,9 @@ _rows: list[Row] = []
 
 
 @contextmanager
-def attending(layout: Layout, device: torch.device) -> Iterator[Row]:
+def attending(layout: Layout, device: torch.device, keep: bool = False) -> Iterator[Row]:
     """Hold this around a micro-batch's forward and backward pass."""
-    _rows.append(Row(layout, device))
+    _rows.append(Row(layout, device, keep))
     try:
         yield _rows[-1]
     finally:

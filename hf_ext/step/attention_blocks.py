@@ -1,7 +1,7 @@
 """Attention as batched matmuls over blocks of queries: for CPUs, and wherever flash attention cannot run.
 
 A block meets only the tiles of keys that one of its queries sees. Probabilities are computed again in the backward
-pass, so they are never stored. On a CPU this is about three times as fast as PyTorch's own kernel.
+pass, unless there is memory to keep them.
 """
 
 from typing import NamedTuple
@@ -43,15 +43,17 @@ class _Block(NamedTuple):
 
 
 class BlockAttention:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
+        self.layout, self.device, self.keep = layout, device, keep
+        # An operator's outputs have fixed shapes, so these wait here, under the address of that call's statistic.
+        self.kept: dict[int, list[Tensor]] = {}
         self.tables: dict[tuple[int, torch.dtype], list[_Block]] = {}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         k, v = k.transpose(0, 1), v.transpose(0, 1)
         out, peaks = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[1], q.shape[0])
         state = torch.randint(2**62, (2,)) if scoring.dropout else torch.zeros(2, dtype=torch.int64)
-        noise = self._generator(state, scoring)
+        noise, kept = self._generator(state, scoring), []
         for block in self._blocks(scoring.window, q.dtype):
             queries, keys, peak = block.grouped(q, len(k)), block.gather(k), peaks[:, block.queries, None]
             if q.dtype != torch.float32 and not scoring.softcap:
@@ -59,26 +61,34 @@ class BlockAttention:
                 # taken off inside the matmul, the scores that matter are rounded near zero.
                 peak.copy_(_scores(queries, keys, block, peak, scoring)[0].amax(-1).view_as(peak))
             weights = _scores(queries, keys, block, peak, scoring)[0].softmax(-1).to(q.dtype)
+            if self.keep and not scoring.softcap:
+                kept.append(weights)
             if noise:
-                weights *= _kept(weights, scoring, noise)
+                weights = weights * _dropout(weights, scoring, noise)
             block.place(out, weights @ block.gather(v))
-        return out, peaks.float(), upload(state.numpy(), self.device)
+        peaks = peaks.float()
+        self.kept[peaks.data_ptr()] = kept[::-1]
+        return out, peaks, upload(state.numpy(), self.device)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, peaks: Tensor, state: Tensor, scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor]:
+        kept = self.kept.pop(peaks.data_ptr(), [])
         k, v, peaks = k.transpose(0, 1), v.transpose(0, 1), peaks.to(q.dtype)
         grad_q = torch.empty_like(q)
         grad_k, grad_v = (t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
         noise = self._generator(state, scoring)
         for block in self._blocks(scoring.window, q.dtype):
             queries, keys, grads = block.grouped(q, len(k)), block.gather(k), block.grouped(grad, len(k))
-            scores, capped = _scores(queries, keys, block, peaks[:, block.queries, None], scoring)
-            used = weights = scores.softmax(-1).to(q.dtype)
-            grad_weights = grads @ block.gather(v).mT
+            if kept:
+                weights, capped = kept.pop(), None
+            else:
+                scores, capped = _scores(queries, keys, block, peaks[:, block.queries, None], scoring)
+                weights = scores.softmax(-1).to(q.dtype)
+            used, grad_weights = weights, grads @ block.gather(v).mT
             if noise:
-                kept = _kept(weights, scoring, noise)
-                used, grad_weights = weights * kept, grad_weights * kept
+                mask = _dropout(weights, scoring, noise)
+                used, grad_weights = weights * mask, grad_weights * mask
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             if capped is not None:
                 grad_scores *= 1 - capped.square()
@@ -121,6 +131,6 @@ def _scores(
     return torch.add(offsets, capped, alpha=scoring.softcap), capped
 
 
-def _kept(like: Tensor, scoring: Scoring, noise: torch.Generator) -> Tensor:
+def _dropout(like: Tensor, scoring: Scoring, noise: torch.Generator) -> Tensor:
     keep = 1 - scoring.dropout
     return torch.empty_like(like, dtype=torch.float32).uniform_(generator=noise).lt_(keep).div_(keep).to(like.dtype)

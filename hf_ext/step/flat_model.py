@@ -36,7 +36,7 @@ class FlatModel:
 
     def follow(self, plan: Plan) -> None:
         self.plan = plan
-        self.lora.hold_weights(self.dtype, plan.fused_lora and plan.keep_dequantized)
+        self.lora.hold_weights(self.dtype, plan.keep_dequantized, plan.pack_weights)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
@@ -72,7 +72,8 @@ class FlatModel:
         self._batch, self._checkpointed = batch, self.plan.layers_to_checkpoint(len(self.parts.layers), tokens)
         if self.plan.fused_lora and (keys := self.lora.draw(tokens)) is not None and self._compiling:
             vary(keys, 0, self.plan.token_budget)
-        with attention.attending(batch.layout, self.device) as row:
+        keep = self.plan.keep_attention and torch.is_grad_enabled() and tokens <= self.plan.worst_tokens
+        with attention.attending(batch.layout, self.device, keep) as row:
             outer = self.model if wrapped is None else wrapped
             loss, statistics = outer(input_ids=batch.input_ids, position_ids=batch.position_ids)
             yield loss, statistics, row

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+
+from hf_ext.step.frozen import FrozenWeight, frozen_matmul
 
 
 class FusedLora:
@@ -48,9 +49,9 @@ class FusedLora:
             self.columns.fill_(2**31 - 1)
         return self.rows
 
-    def hold_weights(self, dtype: torch.dtype, dequantize: bool) -> None:
+    def hold_weights(self, dtype: torch.dtype, dequantize: bool, pack: bool) -> None:
         for layer in self.layers:
-            layer.dense = _dequantize(layer.base.weight, dtype) if layer.quantized and dequantize else None
+            layer.frozen.hold(dtype, dequantize, pack)
 
 
 def _is_plain_lora(module: nn.Module) -> bool:
@@ -77,20 +78,12 @@ class _Layer:
         self.base, self.down, self.up = module.base_layer, module.lora_A[name], module.lora_B[name]
         self.dropout, self.scale, self.keys = module.lora_dropout[name], module.scaling[name], keys
         self.rate: float = getattr(self.dropout, "p", 0.0)
-        self.dense: Tensor | None = None
-        self.packed: Tensor | None = None
-        if type(self.base).__name__ == "Linear4bit":
-            _quantized[self.base.weight.data_ptr()] = self.base.weight
-            self.packed = self.base.weight.data.view(torch.uint8)
-        self.quantized, self.transposed = self.packed is not None, not isinstance(self.base, nn.Linear)
+        self.frozen = FrozenWeight(self.base)
 
     def forward(self, x: Tensor) -> Tensor:
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        if not self.quantized:
-            weight = (self.base.weight.t() if self.transposed else self.base.weight).to(dtype)
-        else:
-            weight = self.packed if self.dense is None else self.dense
+        weight = self.frozen.operand(dtype)
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         down, up = self.down.weight.to(dtype), (self.up.weight * self.gain).to(dtype)
         rows = self.keys.rows if self.rate else None
@@ -115,7 +108,7 @@ class _Lora(torch.autograd.Function):
         low = (x if rows is None else x * _mask(rows[:, None] * columns, floor, x.dtype)) @ down.t()
         ctx.save_for_backward(x, weight, down, up, rows, columns, low)
         ctx.floor = floor
-        out = _frozen_matmul(x, weight, len(up), True)
+        out = frozen_matmul(x, weight, len(up), True)
         # Compiled by torch 2.11, a Function that returns the result of an in-place operation gets no gradient.
         return out + low @ up.t() if torch.compiler.is_compiling() else out.addmm_(low, up.t())
 
@@ -123,7 +116,7 @@ class _Lora(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, rows, columns, low = ctx.saved_tensors
         grad_low = grad @ up
-        grad_x = _frozen_matmul(grad, weight, x.shape[1], False)
+        grad_x = frozen_matmul(grad, weight, x.shape[1], False)
         if rows is None:
             grad_x = grad_x.addmm_(grad_low, down)
         else:
@@ -135,30 +128,3 @@ class _Lora(torch.autograd.Function):
 
 def _mask(hashes: Tensor, floor: int, dtype: torch.dtype) -> Tensor:
     return hashes.ge_(floor).to(dtype)
-
-
-def _frozen_matmul(x: Tensor, weight: Tensor, width: int, transposed: bool) -> Tensor:
-    if weight.dtype == torch.uint8:
-        return _quantized_matmul(x, weight, width, transposed)
-    return x @ (weight.t() if transposed else weight)
-
-
-# An operator takes only tensors, so a packed weight's quantization state is found by its address.
-_quantized: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-
-
-@torch.library.custom_op("hf_ext::quantized_matmul", mutates_args=())
-def _quantized_matmul(x: Tensor, packed: Tensor, width: int, transposed: bool) -> Tensor:
-    """Opaque to the compiler, which would otherwise keep the dequantized weight for the backward pass."""
-    return _frozen_matmul(x, _dequantize(_quantized[packed.data_ptr()], x.dtype), width, transposed)
-
-
-@_quantized_matmul.register_fake
-def _(x: Tensor, packed: Tensor, width: int, transposed: bool) -> Tensor:
-    return x.new_empty(x.shape[0], width)
-
-
-def _dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)

@@ -84,9 +84,9 @@ class _HeadLoss(torch.autograd.Function):
 
 def _cross_entropy(logits: Tensor, targets: Tensor, statistics: Tensor, head: Head, gain: float) -> None:
     """Fill in `statistics`, and replace `logits` with `gain` times the loss's gradient."""
-    # Uncompiled, each operation is a pass over fp32 copies: few enough rows to stay in a CPU's cache, or to be
-    # small beside the logits on a GPU.
-    step = len(logits) if head.compile else max(1, (2**25 if logits.is_cuda else 2**19) // logits.shape[1])
+    # The fp32 copies must stay in a CPU's cache, and be small beside the logits on a GPU, where compiled there are none.
+    elements = (2**40 if head.compile else 2**25) if logits.is_cuda else (2**21 if head.compile else 2**19)
+    step = min(len(logits), max(1, elements // logits.shape[1]))
     for start in range(0, len(logits), step):
         # Detached, a slice is a tensor of its own to the compiler, which then does not specialize on its base.
         part, wanted = logits[start : start + step].detach(), targets[start : start + step, None]

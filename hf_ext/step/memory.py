@@ -14,7 +14,7 @@ from hf_ext.step.plan import Plan
 # Python, the libraries and their buffers on a CPU; cuBLAS's workspaces on a GPU.
 _RUNTIME = {False: 750 * MB, True: 100 * MB}
 # Allocators hold more than is live, in blocks that they cannot reuse.
-_SLACK = 1.15
+_SLACK = {False: 1.5, True: 1.15}
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Footprint:
         self.work, size = work, work.dtype.itemsize
         config = causal_lm(model).config.get_text_config()
         layers = decoder_layers(model) or [model]
+        self.heads = getattr(config, "num_attention_heads", 1)
         self.layers, self.width, self.vocabulary = len(layers), config.hidden_size, config.vocab_size
         parameters = list(model.parameters())
         trained = [p for p in parameters if p.requires_grad]
@@ -72,6 +73,7 @@ class Footprint:
         self.trains_matrices = sum(map(_count, trained)) > sum(map(_count, inside)) // 4
 
         matrices = [m for layer in layers for name, m in layer.named_modules() if _is_matrix(name, m)]
+        self.matrices = size * sum(_sides(m)[0] * _sides(m)[1] for m in matrices)
         self.dequantized = size * sum(_sides(m)[0] * _sides(m)[1] for m in matrices if type(m).__name__ == "Linear4bit")
         if bits:
             frozen = [m.weight for m in matrices]
@@ -91,9 +93,10 @@ class Footprint:
 
     def estimate(self, plan: Plan) -> Estimate:
         size, tokens = self.work.dtype.itemsize, plan.worst_tokens
-        # Unfused or compiled, each adapter keeps its own copy of its input; unfused, its dropout mask too.
-        copies = 2.5 if not plan.fused_lora else 0.5 if plan.compile else 0
-        layer = tokens * (self.kept * (0.85 if plan.compile else 1) + copies * self.adapter_inputs + self.dora_outputs)
+        # Unfused, each adapter keeps its own copy of its input and its dropout mask.
+        copies = 0 if plan.fused_lora else 2.5
+        layer = tokens * (self.kept * (0.7 if plan.compile else 1) + copies * self.adapter_inputs + self.dora_outputs)
+        layer += plan.keep_attention * tokens * self.heads * (self.work.longest // 2 + 128) * size
         boundaries = plan.checkpointed_layers * tokens * self.width * (4 if self.trains_matrices else size)
         stored = (self.layers - plan.checkpointed_layers) * layer + boundaries
         head = self.head + min(plan.head_rows, tokens) * self.vocabulary * size + tokens * self.width * 16
@@ -101,20 +104,26 @@ class Footprint:
         # The peak is at the head, or in the backward pass through a layer that is being computed again.
         passing = max(head, layer * (2 if plan.checkpointed_layers else 1))
         extra = self.dequantized if plan.keep_dequantized else 2 * self.dequantized // self.layers
+        extra += 2 * self.matrices * plan.pack_weights
         weights = self.held + self.casts + self.gathered + extra
-        return Estimate(weights, self.gradients, self.optimizer, int((stored + passing) * _SLACK))
+        return Estimate(weights, self.gradients, self.optimizer, int((stored + passing) * _SLACK[self.work.gpu]))
 
     def choose(self, techniques: Plan, budget: int) -> Plan:
         """The fastest plan within `budget`, or else the smallest there is. Its `estimated_MB` tells which."""
         plans = [self._least_checkpointing(plan, budget) for plan in self._candidates(techniques)]
         fitting = [plan for plan in plans if self.estimate(plan).total <= budget]
         best = min(fitting, key=self._cost) if fitting else min(plans, key=lambda plan: self.estimate(plan).total)
+        if not (self.work.gpu or best.checkpointed_layers):
+            # Packing gains 2% in bf16 and a third in fp32, where it also brings oneDNN's kernels in place of MKL's.
+            packs = best.fused_lora and self.work.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+            for roomy in (replace(best, keep_attention=True), replace(best, keep_attention=True, pack_weights=packs)):
+                best = roomy if 2 * self.estimate(roomy).total <= budget else best
         return replace(best, estimated_MB=-(-self.estimate(best).total // MB), budget_MB=budget // MB)
 
     def _candidates(self, techniques: Plan) -> list[Plan]:
         work = self.work
         # Beyond these sizes a GPU gains nothing, and a CPU loses its cache.
-        most = max(4096, 2**25 // self.width) if work.gpu else 2048
+        most = max(4096, 2**25 // self.width) if work.gpu else 4096
         budgets = [size for power in range(6, 17) for size in (2**power, 3 * 2 ** (power - 1)) if size <= most]
         return [
             replace(
@@ -123,6 +132,8 @@ class Footprint:
                 worst_tokens=-(-max(work.longest, min(tokens, work.longest * work.examples)) // TILE) * TILE,
                 head_rows=max(TILE, min(tokens // share, 8192 if work.gpu else 512)),
                 keep_dequantized=keep,
+                keep_attention=False,
+                pack_weights=False,
             )
             for tokens in budgets
             for share in (1, 4)

@@ -20,6 +20,8 @@ class Plan:
     head_rows: int = 256  # positions whose logits exist at once
     checkpointed_layers: int = 0  # in the largest micro-batch; a smaller one needs fewer
     keep_dequantized: bool = False
+    pack_weights: bool = False
+    keep_attention: bool = False
     fused_lora: bool = False
     share_prefixes: bool = False
     compile: bool = False
@@ -38,6 +40,7 @@ class Plan:
             "shared prefixes": self.share_prefixes,
             "fused LoRA": self.fused_lora,
             "dequantized weights kept": self.keep_dequantized,
+            "packed weights": self.pack_weights,
             "compiled": self.compile,
             f"about {self.estimated_MB:,} of {self.budget_MB:,} MB": self.budget_MB,
         }

@@ -89,7 +89,7 @@ class Planner:
             torch.cuda.empty_cache()
 
     def _accepted(self, probe: Probe, wanted: Plan) -> Plan:
-        plan = replace(wanted, fused_lora=False, share_prefixes=False, compile=False)
+        plan = replace(wanted, fused_lora=False, pack_weights=False, share_prefixes=False, compile=False)
         if objection := self._objection(probe, plan):
             raise Unsupported(objection)
         for technique, name in _TECHNIQUES.items():

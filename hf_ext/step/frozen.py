@@ -1,0 +1,67 @@
+"""Multiply by a frozen weight, held in the form that the plan can afford: 4-bit, dense, or packed for a CPU."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+# An operator takes only tensors, so a weight in any other form is found by the address of a stand-in.
+_weights: "WeakValueDictionary[int, FrozenWeight]" = WeakValueDictionary()
+
+
+class FrozenWeight:
+    def __init__(self, base: Any) -> None:
+        self.base = base
+        self.quantized, self.flipped = type(base).__name__ == "Linear4bit", not isinstance(base, nn.Linear)
+        self.dense: Tensor | None = None
+        self.packed: list[Tensor] = []
+        self.opaque = self.quantized
+        self.stand_in = torch.empty(1, dtype=torch.uint8, device=base.weight.device)
+        _weights[self.stand_in.data_ptr()] = self
+
+    def hold(self, dtype: torch.dtype, dequantize: bool, pack: bool) -> None:
+        self.dense = self.read(dtype) if self.quantized and dequantize and not pack else None
+        if not pack:
+            self.packed = []
+        elif not self.packed:
+            # oneDNN otherwise rearranges the weight in every product. Each direction wants a layout of its own.
+            weight = self.read(dtype)
+            self.packed = [torch.ops.mkldnn._reorder_linear_weight(w.contiguous(), 1024) for w in (weight.t(), weight)]
+        self.opaque = pack or (self.quantized and not dequantize)
+
+    def read(self, dtype: torch.dtype) -> Tensor:
+        """[outputs, inputs]"""
+        weight = self.base.weight
+        if self.quantized:
+            from bitsandbytes.functional import dequantize_4bit
+
+            return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
+        return (weight.t() if self.flipped else weight).to(dtype)
+
+    def operand(self, dtype: torch.dtype) -> Tensor:
+        """What to give `frozen_matmul`."""
+        if self.opaque:
+            return self.stand_in
+        return self.read(dtype) if self.dense is None else self.dense
+
+
+def frozen_matmul(x: Tensor, operand: Tensor, width: int, forward: bool) -> Tensor:
+    """`x` times the weight's transpose, or in the backward pass the weight itself. The result has `width` columns."""
+    if operand.dtype == torch.uint8:
+        return _opaque_matmul(x, operand, width, forward)
+    return x @ (operand.t() if forward else operand)
+
+
+@torch.library.custom_op("hf_ext::frozen_matmul", mutates_args=())
+def _opaque_matmul(x: Tensor, stand_in: Tensor, width: int, forward: bool) -> Tensor:
+    """Opaque to the compiler, which would otherwise keep a dequantized weight for the backward pass."""
+    weight = _weights[stand_in.data_ptr()]
+    if weight.packed:
+        return torch.ops.mkldnn._linear_pointwise(x, weight.packed[forward], None, "none", [], "")
+    return frozen_matmul(x, weight.read(x.dtype), width, forward)
+
+
+@_opaque_matmul.register_fake
+def _(x: Tensor, stand_in: Tensor, width: int, forward: bool) -> Tensor:
+    return x.new_empty(x.shape[0], width)
