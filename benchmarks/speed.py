@@ -86,6 +86,9 @@ class Worker:
             self.process.kill()
             self.process.wait()
         if self.process.returncode == 0:
+            for line in self.log.read_text().splitlines():
+                if "is off, because" in line:
+                    print(f"  {line}")
             return json.loads(output.splitlines()[-1])
         print(f"  {Side(**job['side'])} failed: ...{self.log.read_text()[-700:]}", flush=True)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from hf_ext.step.attention_blocks import BlockAttention, Scoring
+from hf_ext.step.attention_even import EvenAttention
 from hf_ext.step.attention_flash import FlashAttention
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.microbatch import Layout
@@ -27,10 +28,13 @@ class Row:
 
     def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
         self.blocks, self.flash = BlockAttention(layout, device, keep), FlashAttention(layout, device)
+        self.even = EvenAttention(layout)
         self.windows: list[int] = []  # of each call so far, for the probe
 
-    def kernel(self, query: Tensor, value: Tensor, scoring: Scoring) -> BlockAttention | FlashAttention:
-        return self.flash if FlashAttention.supports(query, value, scoring) else self.blocks
+    def kernel(self, q: Tensor, v: Tensor, scoring: Scoring) -> BlockAttention | FlashAttention | EvenAttention:
+        if not FlashAttention.supports(q, v, scoring):
+            return self.blocks
+        return self.even if self.even.supports(q, v, scoring) else self.flash
 
 
 # Not a context variable: CUDA's backward pass runs on a thread of its own.

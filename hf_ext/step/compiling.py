@@ -8,7 +8,8 @@ import torch
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # A graph break is an error: the planner then runs uncompiled, which beats a layer compiled in fragments.
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    # Mixed-order reductions are valid only for thousands of tokens, and would need a second graph for fewer.
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
 
 
 def vary(tensor: torch.Tensor, dim: int, typical: int) -> torch.Tensor:

@@ -46,22 +46,28 @@ class FrozenWeight:
         return self.read(dtype) if self.dense is None else self.dense
 
 
-def frozen_matmul(x: Tensor, operand: Tensor, width: int, forward: bool) -> Tensor:
-    """`x` times the weight's transpose, or in the backward pass the weight itself. The result has `width` columns."""
-    if operand.dtype == torch.uint8:
-        return _opaque_matmul(x, operand, width, forward)
-    return x @ (operand.t() if forward else operand)
+def frozen_matmul(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
+    """`x` times the weight's transpose, or in the backward pass the weight itself. The result has `width` columns.
+
+    If `low_rank` holds two matrices, their product is added in place.
+    """
+    return (_opaque if torch.compiler.is_compiling() else _matmul)(x, operand, forward, width, low_rank)
 
 
-@torch.library.custom_op("hf_ext::frozen_matmul", mutates_args=())
-def _opaque_matmul(x: Tensor, stand_in: Tensor, width: int, forward: bool) -> Tensor:
-    """Opaque to the compiler, which would otherwise keep a dequantized weight for the backward pass."""
-    weight = _weights[stand_in.data_ptr()]
-    if weight.packed:
-        return torch.ops.mkldnn._linear_pointwise(x, weight.packed[forward], None, "none", [], "")
-    return frozen_matmul(x, weight.read(x.dtype), width, forward)
+def _matmul(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
+    held = _weights[operand.data_ptr()] if operand.dtype == torch.uint8 else None
+    if held and held.packed:
+        out = torch.ops.mkldnn._linear_pointwise(x, held.packed[forward], None, "none", [], "")
+    else:
+        weight = held.read(x.dtype) if held else operand
+        out = x @ (weight.t() if forward else weight)
+    return out.addmm_(*low_rank) if low_rank else out
 
 
-@_opaque_matmul.register_fake
-def _(x: Tensor, stand_in: Tensor, width: int, forward: bool) -> Tensor:
+# Seeing inside, the compiler would keep a dequantized weight for the backward pass, and copy the result to add to it.
+_opaque = torch.library.custom_op("hf_ext::frozen_matmul", _matmul, mutates_args=())
+
+
+@_opaque.register_fake
+def _(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
     return x.new_empty(x.shape[0], width)

@@ -108,18 +108,14 @@ class _Lora(torch.autograd.Function):
         low = (x if rows is None else x * _mask(rows[:, None] * columns, floor, x.dtype)) @ down.t()
         ctx.save_for_backward(x, weight, down, up, rows, columns, low)
         ctx.floor = floor
-        out = frozen_matmul(x, weight, len(up), True)
-        # Compiled by torch 2.11, a Function that returns the result of an in-place operation gets no gradient.
-        return out + low @ up.t() if torch.compiler.is_compiling() else out.addmm_(low, up.t())
+        return frozen_matmul(x, weight, True, len(up), [low, up.t()])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, rows, columns, low = ctx.saved_tensors
         grad_low = grad @ up
-        grad_x = frozen_matmul(grad, weight, x.shape[1], False)
-        if rows is None:
-            grad_x = grad_x.addmm_(grad_low, down)
-        else:
+        grad_x = frozen_matmul(grad, weight, False, x.shape[1], [grad_low, down] if rows is None else [])
+        if rows is not None:
             # With the factors in the same order, the compiler would store the forward pass's mask: slower and larger.
             mask = _mask(columns * rows[:, None], ctx.floor, x.dtype)
             x, grad_x = x * mask, grad_x.addcmul_(grad_low @ down, mask)

@@ -84,7 +84,7 @@ class _HeadLoss(torch.autograd.Function):
 
 def _cross_entropy(logits: Tensor, targets: Tensor, statistics: Tensor, head: Head, gain: float) -> None:
     """Fill in `statistics`, and replace `logits` with `gain` times the loss's gradient."""
-    # The fp32 copies must stay in a CPU's cache, and be small beside the logits on a GPU, where compiled there are none.
+    # The fp32 copies must stay in a CPU's cache, and be small beside the logits on a GPU. Compiled for one, none exist.
     elements = (2**40 if head.compile else 2**25) if logits.is_cuda else (2**21 if head.compile else 2**19)
     step = min(len(logits), max(1, elements // logits.shape[1]))
     for start in range(0, len(logits), step):

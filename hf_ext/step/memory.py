@@ -12,9 +12,11 @@ from hf_ext.step.parts import causal_lm, decoder_layers
 from hf_ext.step.plan import Plan
 
 # Python, the libraries and their buffers on a CPU; cuBLAS's workspaces on a GPU.
-_RUNTIME = {False: 750 * MB, True: 100 * MB}
+_RUNTIME = {False: 600 * MB, True: 100 * MB}
+# What a CPU run comes to hold on top of that: a matmul kernel for each shape, and the heap's high-water mark.
+_GROWTH = 200 * MB
 # Allocators hold more than is live, in blocks that they cannot reuse.
-_SLACK = {False: 1.5, True: 1.15}
+_SLACK = {False: 1.75, True: 1.15}
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Footprint:
         passing = max(head, layer * (2 if plan.checkpointed_layers else 1))
         extra = self.dequantized if plan.keep_dequantized else 2 * self.dequantized // self.layers
         extra += 2 * self.matrices * plan.pack_weights
+        extra += 0 if self.work.gpu else _GROWTH
         weights = self.held + self.casts + self.gathered + extra
         return Estimate(weights, self.gradients, self.optimizer, int((stored + passing) * _SLACK[self.work.gpu]))
 
@@ -123,7 +126,7 @@ class Footprint:
     def _candidates(self, techniques: Plan) -> list[Plan]:
         work = self.work
         # Beyond these sizes a GPU gains nothing, and a CPU loses its cache.
-        most = max(4096, 2**25 // self.width) if work.gpu else 4096
+        most = max(4096, 2 ** (25 + self.trains_matrices) // self.width) if work.gpu else 4096
         budgets = [size for power in range(6, 17) for size in (2**power, 3 * 2 ** (power - 1)) if size <= most]
         return [
             replace(

@@ -69,3 +69,11 @@ def test_dropout_is_unbiased_and_the_backward_pass_sees_the_same_mask(device, dt
     assert out.float().mean().item() == pytest.approx(1, abs=0.02) and out.float().std() > 0.05
     # The output is linear in the values, so at values of 1 its sum is its gradient's.
     assert grad_v.double().sum().item() == pytest.approx(out.double().sum().item(), rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_rows_of_one_length_take_cudnns_kernel_from_hopper_on():
+    layout, (q, _, v) = case("cuda", torch.bfloat16, [np.full(1024, n) for n in range(2)])
+    with attention.attending(layout, q.device) as row:
+        kernel = row.kernel(q[0].transpose(0, 1), v[0].transpose(0, 1), attention.Scoring(0.125, 0, 0.0, 0.0))
+    assert kernel is (row.even if torch.cuda.get_device_capability()[0] >= 9 else row.flash)

@@ -62,7 +62,7 @@ def test_adapter_options_match_stock(adapter, tmp_path):
         ("mixtral", {"output_router_logits": True, **EXPERTS}, "router"),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, "conv"),
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("bloom", {}, "probe|of "),
+        ("bloom", {}, "AttentionInterface"),
     ],
 )
 def test_models_that_a_flat_row_would_change_fall_back(architecture, settings, reason, lora, tmp_path):

@@ -56,6 +56,15 @@ def test_qlora_matches_bitsandbytes(keep, compile, tmp_path):
     assert_same_steps(trainer, train(transformers, model, tmp_path, use_cpu=False, bf16=True), TOLERANCE["bf16"])
 
 
+def test_compiled_full_tuning_matches_stock(tmp_path):
+    model = tiny_model("gpt_neox", hidden_size=256)
+    trainer = build(hf_ext, model, tmp_path, use_cpu=False, bf16=True)
+    trainer.saved_plan = asdict(Plan(token_budget=32768, share_prefixes=True, compile=True))
+    trainer.train()
+    assert trainer.plan.compile
+    assert_same_steps(trainer, train(transformers, model, tmp_path, use_cpu=False, bf16=True), TOLERANCE["bf16"])
+
+
 def test_qlora_learns_with_paged_8_bit_adamw(tmp_path):
     model = with_lora(quantized(tiny_model(), tmp_path, "cuda", torch.bfloat16), r=64)
     changes = {"optim": "paged_adamw_8bit", "learning_rate": 3e-3, "gradient_accumulation_steps": 6}
