@@ -60,13 +60,8 @@ class Workload:
     neftune: float | None = None
 
 
-def _cpu_peers(trl_extra=""):
-    return [
-        Side("trl", 1, False),
-        Side("trl", 2, False, trl_extra),
-        Side("unsloth", 1, False),
-        Side("unsloth", 2, False),
-    ]
+_CPU_PEERS = [Side("trl", 1, False), Side("unsloth", 1, False), Side("unsloth", 2, False)]
+_SHORT_ROW_PEERS = [*_CPU_PEERS, Side("trl", 4, False, "padding_free")]
 
 
 def _gpu_peers(tuned_batch, extras):
@@ -77,11 +72,11 @@ def _gpu_peers(tuned_batch, extras):
 _CAPPED = [Side("hf_ext", max_memory_MB=size) for size in (10_000, PEERS_LEAST)]
 
 CPU = {
-    "lora": Workload(SMOL, "lora", "alpaca", 8, 2, _cpu_peers("padding_free")),
-    "qlora": Workload(SMOL_CHAT, "qlora", "glaive", 4, 2, _cpu_peers()),
-    "full": Workload(SMOL, "full", "alpaca", 8, 2, _cpu_peers("padding_free")),
-    "pretrain": Workload("pythia-70m", "full", "c4", 4, 2, _cpu_peers()),
-    "prefix": Workload(SMOL_CHAT, "lora", "system_prompt", 4, 2, _cpu_peers(), timed=2),
+    "lora": Workload(SMOL, "lora", "alpaca", 8, 2, _SHORT_ROW_PEERS),
+    "qlora": Workload(SMOL_CHAT, "qlora", "glaive", 4, 2, _CPU_PEERS),
+    "full": Workload(SMOL, "full", "alpaca", 8, 2, _SHORT_ROW_PEERS),
+    "pretrain": Workload("pythia-70m", "full", "c4", 4, 2, _CPU_PEERS),
+    "prefix": Workload(SMOL_CHAT, "lora", "system_prompt", 4, 2, _CPU_PEERS, timed=2),
 }
 GPU = {
     "qlora-2x4": Workload("llama-8b", "qlora", "alpaca", 2, 4, _gpu_peers(8, ["liger"]), warm_up=2, timed=6),
