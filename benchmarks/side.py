@@ -44,12 +44,14 @@ def load(side, work, folder, gpu):
     model = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32 if full else torch.bfloat16,
-        quantization_config=four_bits if quantized else None,
+        quantization_config={"qlora": four_bits, "int8": BitsAndBytesConfig(load_in_8bit=True)}.get(work.method),
         device_map={"": 0 if gpu else "cpu"},
         use_kernels=False,  # the Hub's kernels need a network; Liger has the same ones
     )
     if not full:
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=TARGETS, **LORA))
+        model = get_peft_model(
+            model, LoraConfig(task_type="CAUSAL_LM", use_dora=work.method == "dora", target_modules=TARGETS, **LORA)
+        )
     return model, AutoTokenizer.from_pretrained(folder)
 
 
@@ -107,7 +109,7 @@ def measure(side, work, job):
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{"max_length": 2048} | options,
+        **{"max_length": max(2048, *(len(row["input_ids"]) for row in rows))} | options,
     )
     trainer = library.SFTTrainer(
         model=model, args=args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer

@@ -17,7 +17,7 @@ from statistics import geometric_mean
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from workloads import CPU, GPU, PEERS_LEAST, SHAPES, SMOL_CHAT, Side, examples
+from workloads import CPU, CPU_EXTRAS, GPU, PEERS_LEAST, SHAPES, SMOL_CHAT, Side, examples
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -139,11 +139,13 @@ def compare(name, work, workers, args, scratch, rate):
 
 
 def main():
-    workloads = GPU if DEVICE == "cuda" else CPU
+    workloads = GPU if DEVICE == "cuda" else CPU | CPU_EXTRAS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data files that docs/performance.md lists")
     parser.add_argument("--unsloth", help="the command that starts Python in Unsloth's environment")
-    parser.add_argument("--only", nargs="+", choices=workloads, default=list(workloads))
+    parser.add_argument(
+        "--only", nargs="+", choices=workloads, default=[name for name in workloads if name not in CPU_EXTRAS]
+    )
     parser.add_argument("--sides", nargs="+", default=[""], help="only the sides whose name holds one of these")
     parser.add_argument("--defaults", action="store_true", help="also run TRL as it comes; on a GPU it always runs")
     parser.add_argument("--max_memory_MB", nargs="+", type=int, default=[], help="also run hf_ext in these budgets")

@@ -16,6 +16,8 @@ SHAPES = {
     "llama-8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "llama-1b": _LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "wide-vocabulary": _LLAMA
+    | {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "vocab_size": 151936},
     "pythia-160m": _PYTHIA
     | {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12},
     "pythia-70m": _PYTHIA
@@ -50,7 +52,7 @@ class Side:
 @dataclass(frozen=True)
 class Workload:
     model: str
-    method: str  # full, lora or qlora
+    method: str  # full, lora, qlora, dora or int8
     data: str
     batch: int
     accumulation: int
@@ -78,18 +80,25 @@ CPU = {
     "pretrain": Workload("pythia-70m", "full", "c4", 4, 2, _CPU_PEERS),
     "prefix": Workload(SMOL_CHAT, "lora", "system_prompt", 4, 2, _CPU_PEERS, timed=2),
 }
+# Cases that the step was not tuned on. They run only when named.
+CPU_EXTRAS = {
+    "dora": Workload(SMOL, "dora", "alpaca", 4, 1, _CPU_PEERS[:1], timed=2),
+    "int8": Workload(SMOL, "int8", "alpaca", 2, 1, _CPU_PEERS[:1], timed=1),
+    "long-rows": Workload(SMOL, "lora", "c4_4096", 1, 1, _CPU_PEERS[:1], timed=1),
+    "vocabulary": Workload("wide-vocabulary", "lora", "alpaca", 4, 1, _CPU_PEERS[:1], timed=2),
+}
 GPU = {
     "qlora-2x4": Workload("llama-8b", "qlora", "alpaca", 2, 4, _gpu_peers(8, ["liger"]), warm_up=2, timed=6),
     "qlora-16x8": Workload("llama-8b", "qlora", "alpaca", 16, 8, _gpu_peers(8, ["liger"]), timed=2),
     "prefix": Workload("llama-8b", "lora", "system_prompt", 4, 4, _gpu_peers(4, ["liger"]), timed=2),
     "full": Workload("llama-1b", "full", "alpaca", 16, 8, _gpu_peers(32, ["liger", "compile"]), neftune=5.0),
-    "pretrain": Workload("pythia-160m", "full", "c4_windows", 8, 8, _gpu_peers(32, ["compile"])),
-    "qlora-2048": Workload("llama-8b", "qlora", "c4_windows", 1, 4, [Side("unsloth"), *_CAPPED], timed=2),
+    "pretrain": Workload("pythia-160m", "full", "c4_2048", 8, 8, _gpu_peers(32, ["compile"])),
+    "qlora-2048": Workload("llama-8b", "qlora", "c4_2048", 1, 4, [Side("unsloth"), *_CAPPED], timed=2),
 }
 
 
 def examples(kind, folder: Path, tokenizer, count):
-    """`count` rows of input_ids and labels, of at most 2,048 tokens. A file that runs out starts again."""
+    """`count` rows of input_ids and labels. Chats and documents are cut at 2,048 tokens. A file that runs out starts again."""
 
     def read(name):
         text = (folder / name).read_text(encoding="utf-8")
@@ -134,6 +143,7 @@ def examples(kind, folder: Path, tokenizer, count):
         rows = (row((r["text"] + tokenizer.eos_token, True)) for r in read("c4_demo.jsonl"))
     else:
         ids = [t for r in read("c4_demo.jsonl") for t in tokenizer.encode(r["text"] + tokenizer.eos_token)]
-        windows = [ids[start : start + 2048] for start in range(0, len(ids) - 2047, 2048)]
+        size = int(kind.removeprefix("c4_"))
+        windows = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
         rows = ({"input_ids": window, "labels": window} for window in windows)
     return list(islice(cycle(rows), count))

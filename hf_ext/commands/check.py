@@ -28,6 +28,7 @@ from hf_ext.step.budget import MB, budget_bytes
 from hf_ext.step.memory import Workload, estimate_memory
 from hf_ext.step.parts import decoder_layers
 from hf_ext.step.plan import shared_prefix_share
+from hf_ext.trainer.workload import chosen
 
 EXAMPLES = 3
 CURVE_POINTS = 100
@@ -69,7 +70,7 @@ def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None
         dtype=dtype,
         optimizer=args.optim.value,
     )
-    if args.checkpointing_is_set:
+    if chosen(args, "activation_checkpointing") is not None:
         work = replace(work, checkpointed=_checkpointed_layers(model, args))
     if launched:
         work = _sharded(work, recipe, processes)

@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,10 +34,35 @@ class FlatModel:
         self._compiling = False
         self._checkpointed = 0
         self._batch: MicroBatch
+        self._adapted = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+        self._state = self._read_state()
+
+    def is_stale(self) -> bool:
+        """Whether adapters have been switched, merged, scaled or hooked since this was made."""
+        return self._state != self._read_state()
+
+    def _read_state(self) -> list[Any]:
+        state: list[Any] = [self.parts.causal.get_output_embeddings()]
+        for m in self._adapted:
+            base, scaling = m.get_base_layer(), getattr(m, "scaling", {})
+            trained = [p.requires_grad for p in base.parameters(recurse=False)]
+            state += [
+                m.disable_adapters,
+                m.merged,
+                *m.active_adapters,
+                *scaling.values(),
+                trained,
+                len(base._forward_hooks),
+            ]
+        return state
 
     def follow(self, plan: Plan) -> None:
         self.plan = plan
         self.lora.hold_weights(self.dtype, plan.keep_dequantized, plan.pack_weights)
+
+    def release(self) -> None:
+        """Give up the copies of frozen weights. The plan still runs without them."""
+        self.lora.hold_weights(self.dtype, dequantize=False, pack=False)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)

@@ -16,7 +16,8 @@ _RUNTIME = {False: 600 * MB, True: 100 * MB}
 # What a CPU run comes to hold on top of that: a matmul kernel for each shape, and the heap's high-water mark.
 _GROWTH = 200 * MB
 # Allocators hold more than is live, in blocks that they cannot reuse.
-_SLACK = {False: 1.75, True: 1.15}
+# glibc's holds far more between the many temporaries of uncompiled layers.
+_SLACK, _EAGER_CPU_SLACK = 1.15, 1.75
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Workload:
     state_shards: int = 1  # over how many devices gradients and optimizer state are spread
     weight_shards: int = 1
     sharded: bool = False  # an engine gathers each weight only while its module runs
+    offloaded: bool = False  # gradients and optimizer state live on the host
     checkpointed: int | None = None  # layers, where the user has decided
 
 
@@ -62,7 +64,7 @@ class Footprint:
         trained = [p for p in parameters if p.requires_grad]
         stored = sum(_count(p) * p.element_size() for p in parameters) // work.weight_shards
         self.held = stored + _RUNTIME[work.gpu] if held is None else held
-        self.gradients = sum(_count(p) * p.element_size() for p in trained) // work.state_shards
+        self.gradients = sum(_count(p) * p.element_size() for p in trained) // work.state_shards * (not work.offloaded)
         self.optimizer = int(self.gradients * _state_for_each_gradient(work.optimizer))
 
         inside = [p for layer in layers for p in layer.parameters()]
@@ -109,7 +111,8 @@ class Footprint:
         extra += 2 * self.matrices * plan.pack_weights
         extra += 0 if self.work.gpu else _GROWTH
         weights = self.held + self.casts + self.gathered + extra
-        return Estimate(weights, self.gradients, self.optimizer, int((stored + passing) * _SLACK[self.work.gpu]))
+        slack = _SLACK if self.work.gpu or plan.compile else _EAGER_CPU_SLACK
+        return Estimate(weights, self.gradients, self.optimizer, int((stored + passing) * slack))
 
     def choose(self, techniques: Plan, budget: int) -> Plan:
         """The fastest plan within `budget`, or else the smallest there is. Its `estimated_MB` tells which."""

@@ -1,5 +1,6 @@
 """Find the parts of a causal LM that the step needs, the same way for every architecture."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ class Parts:
     head_weights: Callable[[], tuple[Tensor, Tensor | None]]  # valid while `head` is being called
     logit_scale: float
     logit_softcap: float
+    longest: float  # past this, RoPE's frequencies depend on the longest example in the row
 
 
 def causal_lm(model: nn.Module) -> Any:
@@ -37,6 +39,13 @@ def is_causal_lm(model: nn.Module) -> bool:
     return any(cls.__name__ in names for cls in type(causal).__mro__) and not causal.config.is_encoder_decoder
 
 
+def is_from_libraries(function: Any) -> bool:
+    """Judged by where its code is, since a wrapper may have taken the name of what it wraps."""
+    function = getattr(function, "func", function)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] in ("hf_ext", "transformers", "trl", "peft", "accelerate", "torch", "liger_kernel")
+
+
 def find_parts(model: nn.Module) -> Parts:
     """Raises Unsupported for what a short probe could miss: effects that are small, or need long rows to show."""
     if not is_causal_lm(model):
@@ -48,7 +57,12 @@ def find_parts(model: nn.Module) -> Parts:
         raise Unsupported("prompt tuning adds tokens of its own")
     if getattr(adapter, "alora_invocation_tokens", None) or getattr(adapter, "peft_type", "") in ("ADALORA", "XLORA"):
         raise Unsupported("the adapter has a forward pass or loss of its own")
-    if not type(causal).forward.__module__.startswith("transformers.") or causal.loss_function is not ForCausalLMLoss:
+    # Accelerate's autocast wrapper keeps what it wraps as _original_forward.
+    forwards = [getattr(m, "_original_forward", m.forward) for m in (model, causal, *decoder_layers(model))]
+    if (
+        not all(map(is_from_libraries, [type(causal).forward, *forwards]))
+        or causal.loss_function is not ForCausalLMLoss
+    ):
         raise Unsupported("the model has a custom forward pass or loss")
     if getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 1):
         raise Unsupported("the router's auxiliary loss depends on how a step is cut")
@@ -64,14 +78,23 @@ def find_parts(model: nn.Module) -> Parts:
         raise Unsupported("the model's decoder layers were not found")
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     softcap = getattr(config, "final_logit_softcapping", None) or 0.0
-    return Parts(causal, config, layers, *_head(causal.get_output_embeddings()), scale, softcap)
+    return Parts(causal, config, layers, *_head(causal.get_output_embeddings()), scale, softcap, _rope_limit(config))
+
+
+def _rope_limit(config: Any) -> float:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
 
 
 def _head(head: Any) -> tuple[nn.Module, Callable[[], tuple[Tensor, Tensor | None]]]:
-    if hasattr(head, "token_adapter"):
+    if hasattr(head, "original_module") and (head.disable_adapters or not head.active_adapters):
+        head = head.original_module
+    elif hasattr(head, "token_adapter"):
         rows = head.token_adapter
         return rows, lambda: (rows.get_merged_weights(rows.active_adapters), rows.base_layer.bias)
-    if hasattr(head, "modules_to_save"):
+    elif hasattr(head, "modules_to_save"):
         head = head.modules_to_save[head.active_adapters[0]]
     if type(head).forward is not nn.Linear.forward:
         raise Unsupported("the output head is not a plain linear layer")

@@ -39,12 +39,13 @@ class Planner:
         self.sharded = work.sharded
         self.footprint = Footprint(flat.model, work)
 
-    def settle(self, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
+    def settle(self, training: bool, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
         """Leave the flat model following its plan, or raise Unsupported.
 
         `state_held` is the optimizer state that is already in memory. With `strict` off, the longest example's
         length is a guess, which is no ground for refusing the run.
         """
+        strict &= training
         wanted = Plan(
             fused_lora=bool(self.flat.lora.forwards) and not self.sharded,
             share_prefixes=True,
@@ -53,7 +54,7 @@ class Planner:
         causal = self.flat.parts.causal
         if wanted.compile and causal.use_kernels and getattr(causal, "kernel_config", None) is None:
             causal.reset_kernels()  # the compiler fuses what the default Hub kernels do, and cannot see into them
-        probe = Probe(self.flat, gradients=not self.sharded)
+        probe = Probe(self.flat, gradients=training and not self.sharded)
         # The probe has now read every weight, so the ones that are mapped from a file count too.
         held = max(self.gather(held_bytes(self.flat.device) - state_held))
         self.footprint.held = -(-held // (128 * MB)) * 128 * MB
@@ -62,6 +63,8 @@ class Planner:
             plan = replace(saved, budget_MB=plan.budget_MB)
         elif saved:
             say("The first launch's plan no longer fits this machine's memory, so the step is planned again.")
+        if not training:
+            plan = replace(plan, keep_dequantized=False, pack_weights=False)
         if self._objection(probe, plan):
             plan = self.footprint.choose(self._accepted(probe, plan), self.budget)
         del probe

@@ -7,10 +7,17 @@ import transformers
 
 from hf_ext.engines import adapt_to_launcher
 
+# Upstream reads this as False. Unlike None it is not filled in, so a copy of the arguments still has it.
+UNSET = 0
+
+
+def is_chosen(flag: Any) -> bool:
+    return isinstance(flag, bool)
+
 
 @dataclass
 class PlannerArguments:
-    """Mixed in ahead of upstream's arguments. It notes what the user left unset before upstream fills that in."""
+    """Mixed in ahead of upstream's arguments. What the user leaves unset stays open to the planner."""
 
     max_memory_MB: int | None = field(
         default=None, metadata={"help": "The memory budget for each device. Default: what is free."}
@@ -26,10 +33,12 @@ class PlannerArguments:
 
     def __post_init__(self: Any) -> None:
         adapt_to_launcher(self)
-        self.checkpointing_is_set = (self.activation_checkpointing, self.gradient_checkpointing) != (None, None)
-        self.compile_is_set = self.torch_compile is not None
-        self.torch_compile = bool(self.torch_compile)
+        chose_checkpointing = is_chosen(self.activation_checkpointing) or is_chosen(self.gradient_checkpointing)
         super().__post_init__()  # type: ignore[misc]
+        if not chose_checkpointing and not (self.activation_checkpointing and self.activation_checkpointing_kwargs):
+            self.activation_checkpointing = self.gradient_checkpointing = UNSET
+        if self.torch_compile is None:
+            self.torch_compile = UNSET
 
 
 @dataclass

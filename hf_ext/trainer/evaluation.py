@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from hf_ext.console import say
-from hf_ext.step.examples import Example
+from hf_ext.model.quantize import keep_4bit_trainable
+from hf_ext.step.examples import Example, Unsupported
 from hf_ext.step.fast_step import ExampleLoss, score, score_unflattened
 from hf_ext.step.loss import CORRECT, LOSS
 from hf_ext.trainer.fast import FastTraining, gather
@@ -16,7 +17,7 @@ from hf_ext.trainer.workload import overrides
 
 
 class FastEvaluation(FastTraining):
-    _told_of_logits = False
+    _evaluation_reason: str | None = None
 
     def example_losses(self, dataset: Any) -> list[ExampleLoss]:
         """The loss of each row of `input_ids` and `labels`. Every rank calls this, and gets them all."""
@@ -36,25 +37,34 @@ class FastEvaluation(FastTraining):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, **kwargs: Any
     ) -> Any:
-        self._plan_evaluation(self.eval_dataset)
-        if self._planner and not prediction_loss_only and not self._told_of_logits:
-            self._told_of_logits = True
-            say("Evaluating on the stock step, because the metrics or predictions need logits.")
-        fast = self._planner and prediction_loss_only and not overrides(self, "prediction_step")
-        if not fast or (examples := self._read_examples([inputs])) is None:
+        try:
+            if not prediction_loss_only:
+                raise Unsupported("the metrics or predictions need logits")
+            if overrides(self, "prediction_step"):
+                raise Unsupported("prediction_step is overridden")
+            self._plan_evaluation(self.eval_dataset)
+            examples = self._read_examples(self._planner.flat, [inputs]) if self._planner else None
+        except Unsupported as error:
+            if str(error) != self._evaluation_reason and not self.stock_reason:
+                keep_4bit_trainable(self.model)
+                say(f"Evaluating on the stock step, because {error}.")
+            self._evaluation_reason, examples = str(error), None
+        if examples is None:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
         totals = torch.from_numpy(self._score(examples).sum(0)).float()
         self._record("eval", totals / self.args.world_size, examples)
         return (totals[LOSS] / sum(example.labelled for example in examples)).to(self.args.device), None, None
 
     def _plan_evaluation(self, dataset: Any) -> None:
-        planned = self._planner.flat.model is self.model if self._planner else self.stock_reason
-        if not planned:
-            self._plan_step(dataset, steps=0)
+        flat = self._planner.flat if self._planner else None
+        if flat is None and self.stock_reason:
+            return
+        if flat is None or flat.model is not getattr(self.model, "_orig_mod", self.model) or flat.is_stale():
+            self._plan_step(*((self.train_dataset, self.state.max_steps) if self.is_in_train else (dataset, 0)))
 
     def _score(self, examples: list[Example]) -> np.ndarray:
         """[examples, 3]: the sums of the loss's statistics."""
-        if self._planner:
+        if self._planner and all(len(example.ids) <= self._planner.flat.parts.longest for example in examples):
             mine = score(self._planner.flat, self.accelerator, examples)
         else:
             mine = score_unflattened(self.model, self.accelerator, examples)

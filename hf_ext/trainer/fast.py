@@ -70,6 +70,8 @@ class FastTraining(transformers.Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
+            if self._planner:
+                self._planner.flat.release()  # a merge or generation may need the room
             if capped:
                 torch.cuda.set_per_process_memory_fraction(before, self.args.device)
 
@@ -86,23 +88,26 @@ class FastTraining(transformers.Trainer):
 
     def _plan_step(self, dataset: Any, steps: int) -> None:
         """Plan for `steps` of training on `dataset`, or with none, for evaluating it."""
+        if self._planner:
+            self._planner.flat.release()
         self._planner = None
-        keep_4bit_trainable(self.model)
+        model = getattr(self.model, "_orig_mod", self.model)
+        keep_4bit_trainable(model)
         try:
             self._check_settings()
-            flat = FlatModel(self.model, self.args.device, workload.autocast_dtype(self))
-            lengths = workload.example_lengths(dataset)
-            guess = getattr(self.args, "max_length", None) or min(2048, flat.parts.config.max_position_embeddings)
-            work = workload.describe_work(self, flat, guess if lengths is None else int(lengths.max()))
-            tokens = steps * work.examples * (guess / 4 if lengths is None else lengths.mean())
-            compile = self.args.torch_compile
-            if not compile and not getattr(self.args, "compile_is_set", False):
-                compile = compiling_repays(tokens, self.model.num_parameters(), steps, work.gpu)
+            flat = FlatModel(model, self.args.device, workload.autocast_dtype(self))
+            context = getattr(flat.parts.config, "max_position_embeddings", None) or 2**20
+            # Ranks may hold different data, and must still come to one plan.
+            longest, mean, known = zip(*gather(workload.example_sizes(self, dataset, context)), strict=True)
+            work = workload.describe_work(self, flat, max(longest))
+            compile = workload.chosen(self.args, "torch_compile")
+            if compile is None:
+                compile = compiling_repays(steps * work.examples * max(mean), model.num_parameters(), steps, work.gpu)
             state = [t for s in getattr(self.optimizer, "state", {}).values() for t in s.values() if torch.is_tensor(t)]
             held = sum(t.nbytes for t in state if t.device.type == self.args.device.type) // work.weight_shards
             planner = Planner(flat, work, budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None)), gather)
-            saved = Plan(**self.saved_plan) if self.saved_plan else None
-            planner.settle(bool(compile and steps), saved, held, strict=bool(steps) and lengths is not None)
+            saved = Plan(**self.saved_plan) if self.saved_plan and steps else None
+            planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))
             self._planner, self.stock_reason = planner, None
         except RunError:
             raise
@@ -114,25 +119,31 @@ class FastTraining(transformers.Trainer):
             say(f"Using the stock step, because {reason}.")
         self._planner, self.stock_reason = None, reason
         wanted = getattr(self.args, "checkpoints_by_default", self.token_weighted)
-        unset = not getattr(self.args, "checkpointing_is_set", True)
+        unset = workload.chosen(self.args, "activation_checkpointing") is None
         if wanted and unset and getattr(self.model, "supports_gradient_checkpointing", False):
             self.model.activation_checkpointing_enable()
 
-    def _read_examples(self, batches: list[Any]) -> list[Example] | None:
-        """The examples of all ranks' batches, or None after turning to the stock step."""
+    def _read_examples(self, flat: FlatModel, batches: list[Any]) -> list[Example]:
+        """The examples of all ranks' batches. If one rank raises Unsupported, all do."""
         try:
             mine: list[Example] | str = [example for batch in batches for example in unpack(batch)]
         except Unsupported as error:
             mine = str(error)
         shares = gather(mine)
         if reasons := [share for share in shares if isinstance(share, str)]:
-            self._use_stock_step(reasons[0])
-            return None
-        return [example for share in shares for example in share]
+            raise Unsupported(reasons[0])
+        examples = [example for share in shares for example in share]
+        if any(len(example.ids) > flat.parts.longest for example in examples):
+            raise Unsupported("an example is so long that RoPE would rescale the others in its row")
+        return examples
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        batches = list(islice(epoch_iterator, num_batches))
-        self._examples = self._read_examples(batches) if self._planner else None
+        batches, self._examples = list(islice(epoch_iterator, num_batches)), None
+        if self._planner:
+            try:
+                self._examples = self._read_examples(self._planner.flat, batches)
+            except Unsupported as error:
+                self._use_stock_step(str(error))
         if self._examples is not None:
             self.tokens_trained += sum(len(example.ids) for example in self._examples)
             return batches, None
@@ -143,8 +154,10 @@ class FastTraining(transformers.Trainer):
             self._step_labels = 0 if self.model_accepts_loss_kwargs else labels
         return super().get_batch_samples(iter(batches), num_batches, device)
 
-    def compute_loss(self, model: nn.Module, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
-        result = super().compute_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         if return_outputs or not self._step_labels:
             return result
         # This model gives its batch's mean, which Trainer then divides by the number of batches.
@@ -156,6 +169,10 @@ class FastTraining(transformers.Trainer):
             return super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
+        if self._planner.flat.is_stale():  # a callback has changed the adapters
+            self._plan_step(self.train_dataset, self.state.max_steps)
+            if self._planner is None:
+                raise RunError(f"A callback changed the model in mid-step, and now {self.stock_reason}.")
         # Setting the mode visits every module, which takes as long as a small step on a GPU.
         if not (model.training and self.model.training) or self.state.global_step == self._initial_global_step:
             model.train()

@@ -1,6 +1,6 @@
 """Drop-in subclasses of TRL's SFTTrainer and SFTConfig."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import trl
@@ -20,14 +20,15 @@ class SFTConfig(PlannerArguments, trl.SFTConfig):
     # stock step.
     checkpoints_by_default = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.checkpointing_is_set and not self.activation_checkpointing_kwargs:
-            self.activation_checkpointing = self.gradient_checkpointing = False
-
 
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """TRL's SFTTrainer on the fast step, with the memory planner and safe checkpoints."""
+
+    def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
+        if isinstance(args, PlannerArguments) and not isinstance(args, trl.SFTConfig):
+            # TRL would make its own SFTConfig of these, which has no max_memory_MB.
+            args = SFTConfig(**{each.name: getattr(args, each.name) for each in fields(args) if each.init})
+        super().__init__(model, args, *others, **named)
 
     def _send_telemetry(self) -> None:
         """TRL would report the model and hardware to the Hub."""

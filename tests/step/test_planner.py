@@ -46,7 +46,14 @@ def test_checkpointing_recomputes_with_the_same_dropout(tmp_path):
 def test_a_late_long_row_that_cannot_fit_is_refused_at_the_start(tmp_path):
     rows = [*ragged_rows(), {"input_ids": [5] * 400_000, "labels": [5] * 400_000}]
     room = budget.held_bytes(torch.device("cpu")) // MB + 400
-    trainer = build(hf_ext, tiny_model(), tmp_path, rows, max_memory_MB=room, train_sampling_strategy="sequential")
+    trainer = build(
+        hf_ext,
+        tiny_model(max_position_embeddings=2**19),
+        tmp_path,
+        rows,
+        max_memory_MB=room,
+        train_sampling_strategy="sequential",
+    )
     with pytest.raises(UserError, match=r"400,000 tokens does not fit .* Try max_length \d"):
         trainer.train()
     assert trainer.state.global_step == 0

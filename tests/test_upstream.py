@@ -1,0 +1,71 @@
+"""The private names of our dependencies that hf_ext relies on. An upgrade that moves one fails here."""
+
+import inspect
+import re
+from functools import reduce
+from pathlib import Path
+
+import accelerate
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+
+import hf_ext
+from tests.parity import train
+from tests.tiny import tiny_model
+
+PRIVATE = {
+    "trainer": """_finalize_training _get_grad_norm _get_output_dir _init_training_state _initial_global_step
+        _load_optimizer_and_scheduler _load_scaler _maybe_log_save_evaluate _prepare_for_training _prepare_inputs
+        _prepare_input _get_num_items_in_batch
+        _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr""",
+    "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
+        _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
+        generation_config._from_model_config""",
+    "torch": """_dynamo.mark_dynamic _softmax_backward_data ops.aten._flash_attention_forward
+        ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
+        ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
+        ops.mkldnn._reorder_linear_weight""",
+    "compiled": "_orig_mod",
+    "dataset": "_indices",
+    "sft": "_send_telemetry",
+}
+
+
+@pytest.fixture(scope="module")
+def owners(model_dir, tmp_path_factory):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_dir, use_kernels=False)
+    model.activation_checkpointing_enable()
+    trainer = train(transformers, tiny_model(), tmp_path_factory.mktemp("run"), max_steps=1)
+    model._gradient_checkpointing_func = model.model.layers[0]._gradient_checkpointing_func
+    dataset, compiled = datasets.Dataset.from_dict({}), torch.compile(torch.nn.Identity())
+    return dict(zip(PRIVATE, (trainer, model, torch, compiled, dataset, trl.SFTTrainer), strict=True))
+
+
+@pytest.mark.parametrize("owner", PRIVATE)
+def test_private_names_still_exist(owners, owner):
+    assert [name for name in PRIVATE[owner].split() if not exists(owners[owner], name)] == []
+
+
+def exists(owner, path):
+    missing = object()
+    return reduce(lambda found, name: getattr(found, name, missing), path.split("."), owner) is not missing
+
+
+def test_private_names_that_are_no_attributes_still_exist():
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+
+    assert "_original_forward" in inspect.getsource(accelerate.Accelerator.prepare_model)
+    assert checkpoint_wrapper._CHECKPOINT_WRAPPED_MODULE == "_checkpoint_wrapped_module"
+    assert "_raise_exceptions_for_missing_entries" in inspect.signature(transformers.utils.hub.cached_files).parameters
+    assert re.search(r"self\._metrics =.*self\._total_train_tokens =", inspect.getsource(trl.SFTTrainer), re.DOTALL)
+
+
+def test_the_list_is_complete():
+    source = "".join(path.read_text() for path in Path(hf_ext.__file__).parent.rglob("*.py"))
+    used = set(re.findall(r"(?<!self)\.(_[a-z]\w+)", source))
+    listed = set(re.findall(r"\b_\w+", Path(__file__).read_text()))
+    ours = {"_check_settings", "_replace", "_asdict", "_exit"}  # ours, and public ones in Python itself
+    assert used - listed - ours == set()
