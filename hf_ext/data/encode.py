@@ -1,7 +1,7 @@
 """Rows to examples: token ids and labels of at most max_length."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -64,8 +64,8 @@ class Encoder:
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer)
 
-    def encode_all(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[Encoded]]:
-        return map_chunks(partial(self.encode, shape=shape), chunked(rows), self.processes)
+    def encode_all(self, rows: Iterable[Row], shape: Shape, mapper: Callable = map_chunks) -> Iterator[list[Encoded]]:
+        return mapper(partial(self.encode, shape=shape), chunked(rows), self.processes)
 
     def encode(self, rows: list[Row], shape: Shape) -> list[Encoded]:
         items = []

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from hf_ext.console import say
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
 from hf_ext.data.mix import scrambled
+from hf_ext.data.workers import map_chunks, map_over_ranks
 from hf_ext.errors import UserError
 
 SHUFFLE_BUFFER = 10_000
@@ -32,20 +33,24 @@ class Stream:
     _reported: set[str] = field(default_factory=set)
 
     def __iter__(self) -> Iterator[Example]:
-        """One pass, in source order."""
-        for rows in [self._mixed(None)] if self.limit else [self._rows(feed, None) for feed in self.feeds]:
-            yield from _examples(rows)
+        """One pass, in source order, made by this process alone."""
+        if self.limit:
+            return _examples(self._mixed(None, map_chunks))
+        return _examples(row for feed in self.feeds for row in self._rows(feed, None, map_chunks))
 
     def endless(self, seed: int | None) -> Iterator[Example]:
-        """Pass after pass. With a seed, each has its own order of shards and goes through a shuffle buffer."""
+        """Pass after pass. With a seed, each has its own order of shards and goes through a shuffle buffer.
+
+        The ranks of a process group share the tokenizing, so all of them must draw the same examples.
+        """
         for number in itertools.count():
             if seed is None:
-                yield from _examples(self._mixed(None))
+                yield from _examples(self._mixed(None, map_over_ranks))
                 continue
             rng = random.Random(f"{seed} {number}")
             buffer: list[Example] = []
             # A subset is the first rows of the stream, and so must find the shards in one order every time.
-            for example in _examples(self._mixed(None if self.limit else rng)):
+            for example in _examples(self._mixed(None if self.limit else rng, map_over_ranks)):
                 if len(buffer) < SHUFFLE_BUFFER:
                     buffer.append(example)
                 else:
@@ -55,9 +60,9 @@ class Stream:
             rng.shuffle(buffer)
             yield from buffer
 
-    def _mixed(self, rng: random.Random | None) -> Iterator[Encoded]:
+    def _mixed(self, rng: random.Random | None, mapper: Callable) -> Iterator[Encoded]:
         """Sources take turns in proportion to their weights, each starting again until all have ended once."""
-        streams = [self._rows(feed, rng) for feed in self.feeds]
+        streams = [self._rows(feed, rng, mapper) for feed in self.feeds]
         ahead = [next(stream) for stream in streams]
         taken = [0] * len(streams)
         unfinished = set(range(len(streams)))
@@ -69,13 +74,13 @@ class Stream:
                 unfinished.discard(turn)
                 if not unfinished:
                     return
-                streams[turn] = self._rows(self.feeds[turn], rng)
+                streams[turn] = self._rows(self.feeds[turn], rng, mapper)
             ahead[turn] = row or next(streams[turn])
 
-    def _rows(self, feed: Feed, rng: random.Random | None) -> Iterator[Encoded]:
+    def _rows(self, feed: Feed, rng: random.Random | None, mapper: Callable) -> Iterator[Encoded]:
         files = rng.sample(feed.files, len(feed.files)) if rng else None
         counts: Counter[str] = Counter()
-        for chunk in self.encoder.encode_all(feed.rows([], files), feed.shape):
+        for chunk in self.encoder.encode_all(feed.rows([], files), feed.shape, mapper):
             lots = scrambled(np.array([row.key for row in chunk], np.uint64), self.seed + 1) / 2**64
             for row, lot in zip(chunk, lots, strict=True):
                 if row.cut or not row.examples:

@@ -1,4 +1,4 @@
-"""A function mapped over chunks in forked processes, in order and in bounded memory."""
+"""A function mapped over chunks in forked processes or over a run's ranks, in order and in bounded memory."""
 
 import multiprocessing
 import os
@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any
+
+from hf_ext.errors import RunError
 
 WORTH_A_FORK = 4  # chunks
 MOST_PROCESSES = 8  # One reader cannot feed more.
@@ -39,6 +41,30 @@ def map_chunks(function: Callable[[Any], Any], chunks: Iterable[Any], processes:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def map_over_ranks(function: Callable[[Any], Any], chunks: Iterable[Any], processes: int) -> Iterator[Any]:
+    """The ranks take the chunks in turn, and each gets every result. All of them must draw on this in step."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        yield from map_chunks(function, chunks, processes)
+        return
+    ranks = dist.get_world_size()
+    own = map_chunks(function, islice(chunks, dist.get_rank(), None, ranks), processes)
+    while True:
+        try:
+            mine = next(own, None)
+        except RunError as error:  # Raised here alone, it would leave the others waiting.
+            mine = error
+        results: list[Any] = [None] * ranks
+        dist.all_gather_object(results, mine)
+        for result in results:
+            if isinstance(result, RunError):
+                raise result
+        if not any(results):
+            return
+        yield from filter(None, results)
 
 
 def _start(function: Callable[[Any], Any]) -> None:
