@@ -2,7 +2,11 @@
 
 import json
 import os
+import re
+import shutil
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +25,7 @@ SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int
 ROW = np.dtype([("key", "u8"), ("length", "i4"), ("examples", "i4"), ("cut", "?")])
 EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
 PLACES_SHOWN = 5
+DAYS_KEPT = 30  # since an entry's last use
 
 
 @dataclass
@@ -66,8 +71,12 @@ def code_version() -> str:
 
 def cached_tokens(folder: Path, fill: Fill, special_ids: list[int]) -> Tokens:
     """One process fills the folder while the others wait on a file lock, which has no timeout and dies with it."""
+    if not folder.exists():
+        _remove_unused(folder.parent)
     with FileLock(folder.with_suffix(".lock")):
         if tokens := _load(folder):
+            with suppress(OSError):  # It may be another user's.
+                os.utime(folder)
             return tokens
         with atomic(folder) as draft:
             draft.mkdir()
@@ -84,6 +93,18 @@ def tokens_in_memory(fill: Fill, special_ids: list[int]) -> Tokens:
     sink = pa.BufferOutputStream()
     rows, examples, findings = _write(sink, fill, special_ids)
     return Tokens(datasets.Dataset.from_buffer(sink.getvalue()), rows, examples, findings)
+
+
+def _remove_unused(root: Path) -> None:
+    """Old entries, and what killed preparations left. A run that has one mapped can go on reading it."""
+    for folder in root.iterdir():
+        if not (match := re.fullmatch(r"\.?([0-9a-f]{32})(\.partial|\.old)?", folder.name)):
+            continue
+        # A lock that is held raises Timeout, which is an OSError.
+        with suppress(OSError):
+            if match[2] or time.time() - folder.stat().st_mtime > DAYS_KEPT * 86400:
+                with FileLock(root / f"{match[1]}.lock", blocking=False):
+                    shutil.rmtree(folder)
 
 
 def _load(folder: Path) -> Tokens | None:

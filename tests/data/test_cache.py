@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from hf_ext.data import encode
 from hf_ext.errors import UserError
@@ -108,3 +109,18 @@ def test_a_killed_preparation_leaves_no_worker_and_nothing_that_is_trusted(write
     victim.join()
     assert len(workers) == 2
     assert len(prepare(path, dataset_num_proc=1).train) == 100  # It gets the lock only when the workers have gone.
+
+
+def test_a_new_entry_clears_out_those_unused_for_a_month_and_killed_drafts(write, prepare):
+    path = write(pairs(3))
+    trains = [prepare(path, length).train for length in (50, 51)]
+    unused, used = (Path(train.cache_files[0]["filename"]).parent for train in trains)
+    killed, busy, foreign = (used.with_name(name) for name in (f".{'a' * 32}.partial", f".{'b' * 32}.partial", "mine"))
+    for folder in (unused, used, killed, busy, foreign):
+        folder.mkdir(exist_ok=True)
+        os.utime(folder, (0, time.time() - 31 * 86400))
+    prepare(path, 51)
+    with FileLock(used.with_name(f"{'b' * 32}.lock")):
+        prepare(path, 52)
+    assert [folder.exists() for folder in (unused, killed, used, busy, foreign)] == [False, False, True, True, True]
+    assert tokens(trains[0]) == tokens(trains[1])
