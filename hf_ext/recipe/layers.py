@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from hf_ext.console import say
 from hf_ext.errors import UserError
 from hf_ext.recipe.catalog import bundled_path
 from hf_ext.recipe.values import expand, locate
@@ -69,7 +70,9 @@ def _split(argv: list[str]) -> tuple[str | None, dict[str, Any]]:
     for word in argv:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            values = flags[name.replace("-", "_")] = [value] if equals else []
+            if (name := name.replace("-", "_")) in flags:
+                say(f"--{name} is given more than once, and the last one counts. A list is written --{name} A B.")
+            values = flags[name] = [value] if equals else []
             receiver = positional if equals else values
         else:
             receiver.append(word)

@@ -50,6 +50,11 @@ def test_check_agrees_with_the_run(settings, check, model_dir, chat_file, tmp_pa
     assert (found["trainable_parameters"], found["parameters"]) == model.get_nb_trainable_parameters()
 
 
+def test_the_only_step_of_a_run_is_not_lost_to_warm_up(check, chat_file):
+    found = check("--json", dataset=chat_file, max_steps=1, warmup_steps=0.05, learning_rate=1e-3)
+    assert found["schedule"]["curve"] == [[1, 1e-3]]
+
+
 def test_check_reads_no_weights_and_writes_nothing_whatever_the_precision(check, chat_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for settings in ({}, {"fp16": True}, {"bf16": True}, {"finetune_type": "qlora", "deepspeed": "zero3"}):

@@ -111,3 +111,8 @@ def test_text_that_is_not_utf8_is_refused(tmp_path, refusal):
 
 def test_a_stray_word_is_refused(refusal):
     assert "belong to no flag" in refusal(load_recipe, ["sft_qlora", "lora_r=8"])
+
+
+def test_a_repeated_flag_does_not_lose_its_first_value_in_silence(load, capsys):
+    assert load("--dataset", "a/b", "--dataset", "c/d").data.dataset == "c/d"
+    assert "--dataset is given more than once" in capsys.readouterr().err
