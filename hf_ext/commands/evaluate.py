@@ -74,11 +74,17 @@ def _new_data(run: OutputFolder, tokenizer: Any, subset: int | None, keys: dict[
     recipe = load_recipe(flags)
     length = min(filter(None, [recipe.data.max_length, context_length(load_config(model_arguments(run)))]))
     sources: dict[str, Any] = {}
+    vocabulary = len(tokenizer)
     for source in recipe.data.sources:
         own = replace(recipe.data, dataset=replace(source, weight=1.0), train_subset=subset)
         data = prepare_data(
-            own, tokenizer, max_length=length, seed=recipe.data_seed, cache_dir=settings.get("cache_dir")
+            own, tokenizer, max_length=length, seed=recipe.data_seed, cache_dir=settings.get("cache_dir"), to_score=True
         )
+        if len(tokenizer) > vocabulary:
+            raise UserError(
+                f"{source.path} holds conversations, and {run.path} was trained without a chat template. "
+                "Score it on plain text."
+            )
         for note in data.summary.notes:
             say(note)
         name = data.summary.sources[0].name

@@ -110,7 +110,7 @@ def _message(entry: Any, what: str) -> Message:
 
 def _content(content: Any, role: str, what: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        others = [part["type"] for part in content if "text" not in part]
+        others = [part["type"] for part in content if part.get("text") is None]
         if not others:
             return "".join(as_text(part["text"], what) for part in content)
         if role != "tool":

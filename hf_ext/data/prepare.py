@@ -39,9 +39,12 @@ class PreparedData:
 
 
 def prepare_data(
-    data: DataArguments, tokenizer: Any, *, max_length: int, seed: int, cache_dir: str | None
+    data: DataArguments, tokenizer: Any, *, max_length: int, seed: int, cache_dir: str | None, to_score: bool = False
 ) -> PreparedData:
-    """Install the chosen template on `tokenizer`, and tokenize. Every process may call this; it uses no collective."""
+    """Install the chosen template on `tokenizer`, and tokenize. Every process may call this; it uses no collective.
+
+    With `to_score`, a source in `dataset` that has splits gives the one that `eval_dataset` would take.
+    """
     if not data.sources:
         raise UserError('There is no data to train on. Set "dataset" to a file, folder, glob or Hub id.')
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -51,9 +54,17 @@ def prepare_data(
         )
     notes: list[str] = []
     root = cache_root(cache_dir)
-    feeds = _open(data, cache_dir, root, notes)
+    feeds = _open(data, to_score, cache_dir, root, notes)
     chats = [feed.shape.is_chat for feed in feeds]
     template = install_template(tokenizer, data.chat_template, notes) if any(chats) or data.chat_template else None
+    for feed in feeds:
+        # All of a text is trained, so "all" holds for it. A tokenized row brings its own labels.
+        if (
+            not feed.shape.is_chat
+            and data.train_on != "answers"
+            and (feed.shape.name, data.train_on) != ("text", "all")
+        ):
+            notes.append(f"{feed.name}: train_on {data.train_on} does not apply to {feed.shape.name} rows.")
     processes = data.dataset_num_proc or (1 if data.streaming else default_processes())
     encoder = Encoder(tokenizer, max_length, data.train_on, processes)
     settings = key_of(encoder.settings)
@@ -111,7 +122,7 @@ def _fingerprint(parts: list[Selection], data: DataArguments, settings: str) -> 
     return key_of(settings, sources, data.streaming, data.data_fraction, data.train_subset)
 
 
-def _open(data: DataArguments, cache_dir: str | None, root: Path, notes: list[str]) -> list[Feed]:
+def _open(data: DataArguments, to_score: bool, cache_dir: str | None, root: Path, notes: list[str]) -> list[Feed]:
     feeds: list[Feed] = []
     for for_eval, sources in ((False, data.sources), (True, data.eval_sources)):
         for source in sources:
@@ -125,7 +136,12 @@ def _open(data: DataArguments, cache_dir: str | None, root: Path, notes: list[st
                 name = f"{stem}-{number}"
             try:
                 files = find_files(
-                    source, for_eval=for_eval, streaming=data.streaming, cache_dir=cache_dir, root=root, notes=notes
+                    source,
+                    for_eval=for_eval or to_score,
+                    streaming=data.streaming,
+                    cache_dir=cache_dir,
+                    root=root,
+                    notes=notes,
                 )
             except OSError as error:
                 raise UserError(f"Cannot read {error.filename or source.path}: {error.strerror}.") from None

@@ -88,7 +88,7 @@ class Reader:
                 raise self._error(1, "the file has no rows.")
             yield first
             yield from rows
-        except (pa.ArrowException, OSError, zlib.error, EOFError) as error:
+        except (pa.ArrowException, OSError, zlib.error, EOFError, OverflowError) as error:
             raise UserError(
                 f"{self.name}: the file is unreadable, damaged, or not what its name says ({error})."
             ) from None
@@ -181,15 +181,17 @@ class Reader:
         if not "".join(head).strip():
             return
         above, delimiter, header = self._find_header(head)
+        start = above + 1 + "".join(header).count("\n")  # A name may be wrapped.
         if any(line.strip(",;| \t\n") for line in head[:above]):
             self.notes.append(f"{self.name}: the header is line {above + 1}; the lines above it are not data.")
-        while not header[-1].strip():
+        while header and not header[-1].strip():
             header.pop()
         # "a, b" is typed with a space after every separator; a space in only some places belongs to the text.
-        spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in head[above : above + 2])
-        body = itertools.chain(head[above + 1 :], lines)
+        unquoted = [re.sub(r'"[^"]*("|$)', "", line) for line in head[above : above + 2]]
+        spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in unquoted)
+        body = itertools.chain(head[start:], lines)
         table = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-        line, names = above + 2, [name.strip() for name in header]
+        line, names = start + 1, [name.strip() for name in header]
         try:
             for cells in table:
                 if [cell.strip() for cell in cells] == names and len(names) > 1:  # Files joined end to end.
@@ -202,12 +204,11 @@ class Reader:
                             f"Give every row all its cells, and put text that holds {delimiter!r} in double quotes.",
                         )
                     values = dict(zip(header, cells, strict=False))
-                    if len(values) < len(
-                        header
-                    ):  # Spaces keep a repeated name's columns apart, for the shape to judge.
+                    # Spaces keep a repeated name's columns apart, for the shape to judge.
+                    if len(values) < len(header):
                         values = {name + " " * i: cells[i] for i, name in enumerate(header)}
                     yield Row(f"{self.name} line {line}", values, sum(map(len, cells)))
-                line = above + 2 + table.line_num
+                line = start + 1 + table.line_num
         except csv.Error as error:
             quoting = f'broken quotes ({error}). Put the whole cell in double quotes, and write a quote inside as "".'
             raise self._error(line, TOO_LONG if "field limit" in str(error) else quoting) from None
@@ -215,8 +216,16 @@ class Reader:
     def _find_header(self, head: list[str]) -> tuple[int, str, list[str]]:
         """The line and separator that give a known shape, else the first that give the most columns."""
         delimiters = "\t,;|" if ".tsv" in self.name.lower() else ",;\t|"
+
+        def cells_at(number: int, delimiter: str) -> list[str]:
+            """A quote that is never closed ends with its line, and does not take the rows below into the header."""
+            try:
+                return next(csv.reader(head[number:], delimiter=delimiter, skipinitialspace=True, strict=True))
+            except csv.Error:
+                return next(csv.reader([head[number].rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
+
         candidates = [
-            (number, delimiter, next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)))
+            (number, delimiter, cells_at(number, delimiter))
             for number, line in enumerate(head)
             for delimiter in delimiters
             if line.strip(delimiter + " \t\n")

@@ -96,7 +96,7 @@ def summarize(
     counts = [part.tokens.examples[part.examples_of(part.train_rows)] for part in parts]
     sources = [_source_summary(part, own) for part, own in zip(parts, counts, strict=True)]
     for part, source in zip(parts, sources, strict=True):
-        notes = notes + part.tokens.findings.notes + _notes(source, max_length, streaming)
+        notes = notes + part.feed.notes + part.tokens.findings.notes + _notes(source, max_length, streaming)
     overlap = 0
     if given := [part.tokens.rows["key"][part.eval_rows] for part in parts if part.feed.for_eval]:
         trained = np.concatenate([part.tokens.rows["key"][part.train_rows] for part in parts])

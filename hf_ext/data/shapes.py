@@ -1,6 +1,5 @@
 """What a row's columns mean. Every instruction shape becomes a Conversation."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ import numpy as np
 from hf_ext.data.conversation import Conversation, as_text, conversation_from, decoded, messages_from
 from hf_ext.data.readers import RowError
 from hf_ext.errors import UserError
+from hf_ext.recipe.keys import did_you_mean
 
 # The column names that each part of a row goes by. Any of them also names the part in `columns`.
 PARTS = {
@@ -79,32 +79,39 @@ class Shape:
         messages = messages_from(parts["messages"]) if "messages" in parts else _pair(parts, input_separator)
         return conversation_from(messages, parts.get("system"), parts.get("tools"), self.name == "sharegpt")
 
+    def unused(self, names: Iterable[str]) -> list[str]:
+        wanted = {plain(column) for columns in (self.required.values(), *self.optional.values()) for column in columns}
+        return [name for name in names if name.strip() and plain(name) not in wanted]
+
     def _locate(self, names: tuple[str, ...]) -> dict[str, str]:
         columns = {}
         for part, wanted in [*((part, [column]) for part, column in self.required.items()), *self.optional.items()]:
             found = [name for name in names if plain(name) in map(plain, wanted)]
             found = [name for name in found if name in self.named] or found
             if len(found) > 1:
-                raise RowError(f'the columns {_quoted(found)} could each be the {part}. Rename one, or set "columns".')
+                raise RowError(f'the columns {quoted(found)} could each be the {part}. Rename one, or set "columns".')
             if found:
                 columns[part] = found[0]
             elif part in self.required:
-                raise RowError(f'the row has no "{wanted[0]}", which {self.name} rows need. It has {_quoted(names)}.')
+                raise RowError(f'the row has no "{wanted[0]}", which {self.name} rows need. It has {quoted(names)}.')
         return columns
 
 
-def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, str] | None) -> Shape:
+def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, str | None] | None) -> Shape:
     """The shape that these column names make, given what the recipe says."""
     names = list(names)
-    given = {_part_named(part): column for part, column in (columns or {}).items()}
+    stated = {_part_named(part): column for part, column in (columns or {}).items()}
+    given = {part: column for part, column in stated.items() if column is not None}
+    left_out = stated.keys() - given.keys()
     present = {plain(name) for name in names}
     for column in given.values():
         if plain(column) not in present:
-            raise RowError(f'"columns" names "{column}", but the columns here are {_quoted(names)}.')
+            raise RowError(f'"columns" names "{column}", but the columns here are {quoted(names)}.')
     free = present - {plain(column) for column in given.values()}
     fitting = [name for name in ([format] if format else SHAPES) if set(given) <= {*SHAPES[name][0], *SHAPES[name][1]}]
+    fitting = [name for name in fitting if left_out.isdisjoint(SHAPES[name][0])]
     if not fitting:
-        raise UserError(f'"columns" has {_quoted(given)}, which are not the parts of {format or "any one"} shape.')
+        raise UserError(f'"columns" has {quoted(stated)}, which are not the parts of {format or "any one"} shape.')
 
     def build(name: str, by_any_name: bool) -> Shape | None:
         required = {}
@@ -119,6 +126,7 @@ def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, st
         optional = {
             part: [given[part]] if part in given else [column for column in PARTS[part] if column not in taken]
             for part in SHAPES[name][1]
+            if part not in left_out
         }
         return Shape(name, required, optional, frozenset(given.values()))
 
@@ -128,7 +136,7 @@ def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, st
         if shape := build(name, by_any_name):
             return shape
     raise RowError(
-        f"the columns {_quoted(names)} make no {format or 'known'} shape. Say which holds what, by adding a line "
+        f"the columns {quoted(names)} make no {format or 'known'} shape. Say which holds what, by adding a line "
         f'such as this to the recipe: "columns": {json.dumps(_suggestion(names, format), ensure_ascii=False)}'
     )
 
@@ -137,8 +145,7 @@ def _part_named(name: str) -> str:
     for part, spellings in PARTS.items():
         if plain(name) in spellings:
             return part
-    near = difflib.get_close_matches(plain(name), [word for words in PARTS.values() for word in words], n=1)
-    hint = f' Did you mean "{near[0]}"?' if near else ""
+    hint = did_you_mean(plain(name), [word for words in PARTS.values() for word in words])
     raise UserError(f'"columns" has the key "{name}".{hint} Its keys are parts of a row: {", ".join(PARTS)}.')
 
 
@@ -152,17 +159,23 @@ def _suggestion(names: list[str], format: str | None) -> dict[str, str]:
     return suggestion
 
 
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name.strip()[:60]}"' for name in list(names)[:30]) or "none"
+def quoted(names: Iterable[str]) -> str:
+    shown = ", ".join(json.dumps(name.strip()[:60], ensure_ascii=False) for name in list(names)[:30])
+    return shown.encode(errors="replace").decode() or "none"
 
 
 def _pair(parts: dict[str, Any], input_separator: str) -> list[dict[str, Any]]:
     def turns(part: str, role: str) -> list[dict[str, Any]]:
-        value = parts[part]
+        value, extra = parts[part], as_text(parts.get("input"), "the input") if role == "user" else ""
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            if extra.strip():
+                raise RowError(
+                    "the prompt is a list of messages, which leaves the input no place. "
+                    'Put it in a message, or leave it out with "columns": {"input": null}.'
+                )
             return messages_from(value)
         text = as_text(value, f"the {part}")
-        if role == "user" and (extra := as_text(parts.get("input"), "the input")).strip():
+        if extra.strip():
             text = text + input_separator + extra if text else extra
         return [{"role": role, "content": text}]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import xxhash
+import yaml
 from huggingface_hub import metadata_load
 
 from hf_ext.data.hub import HubRepo
@@ -25,7 +26,9 @@ SPLIT_WORDS = {
     "validation": ["validation", "valid", "val", "dev", "eval", "evaluation"],
     "test": ["test", "testing"],
 }
-NOT_DATA = re.compile(r"(^|/)([._]|(readme|license|dataset_infos?|dataset_dict|state)\.[a-z]+$)", re.IGNORECASE)
+NOT_DATA = re.compile(
+    r"(^|/)(\.|__MACOSX/|(readme|license)(\.md|\.txt)?$|(dataset_infos?|dataset_dict|state)\.json$)", re.IGNORECASE
+)
 FORMATS = ", ".join(KINDS)
 
 
@@ -62,7 +65,7 @@ def find_files(
         # The part of the pattern that exists is literal, so a folder may have brackets in its name.
         folder = next(parent for parent in path.parents if parent.is_dir())
         matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
-        names = sorted(name for name in matches if kind_of(name) and (folder / name).is_file())
+        names = _readable(source, [name for name in matches if (folder / name).is_file()], notes)
         if not names:
             raise UserError(f"{source.path}: no such file or folder, and no data file matches it as a pattern.")
         if source.split or source.name:
@@ -85,12 +88,22 @@ def _listing(folder: Path) -> list[str]:
     return names
 
 
+def _readable(source: Source, names: list[str], notes: list[str]) -> list[str]:
+    if others := [name for name in names if not kind_of(name)]:
+        more = f" and {len(others) - 1:,} more" if others[1:] else ""
+        notes.append(f"{source.path}: not read, for its file type: {min(others)}{more}.")
+    return sorted(filter(kind_of, names))
+
+
 def _choose(source: Source, listing: list[str], card: Path | None, for_eval: bool, notes: list[str]) -> list[str]:
     """The files of one configuration and split, by the data set's card or else by their names."""
-    names = sorted(name for name in listing if kind_of(name) and not NOT_DATA.search(name))
+    names = _readable(source, [name for name in listing if not NOT_DATA.search(name)], notes)
     if not names:
         raise UserError(f"{source.path} holds no data files ({FORMATS}).")
-    configs = ((metadata_load(card) if card else None) or {}).get("configs")
+    try:
+        configs = ((metadata_load(card) if card else None) or {}).get("configs")
+    except (yaml.YAMLError, ValueError):
+        raise UserError(f"{card} must be UTF-8, with valid YAML in any opening --- block. Mend or move it.") from None
     if configs:
         splits = _splits_by_card(_config(source, configs), names)
     else:

@@ -22,6 +22,12 @@ from hf_ext.errors import UserError
 # Text that no data holds: an answer to look for, and the place of a message in a layout.
 PROBE, SLOT = "zq7c1e9fy", "zq7c1e9fs"
 OTHER_TEMPLATE = 'Set "chat_template" to a template that can, or change the row.'
+ADVICE = {
+    "tool": 'Set "chat_template" to a template that can, such as qwen2_5.',
+    "reasoning": 'Set "chat_template" to a template that can, such as qwen3, or remove the reasoning.',
+    "system": 'Move its text to the start of the first user message, or set "chat_template" to a template that '
+    "does that: gemma3 for a Gemma, mistral for a Mistral.",
+}
 Tools = list[dict[str, Any]] | None
 
 
@@ -47,8 +53,14 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.tools and not self._shows_tools:
-            raise RowError(f"the chat template cannot show the row's tools. {OTHER_TEMPLATE}")
-        messages, text = self._render_calls(conversation.messages, conversation.tools)
+            raise RowError(f"the chat template cannot show the row's tools. {ADVICE['tool']}")
+        try:
+            messages, text = self._render_calls(conversation.messages, conversation.tools)
+        except RowError:
+            if conversation.messages[0]["role"] != "system":
+                raise
+            self._render_calls(conversation.messages[1:], conversation.tools)  # This raises any other cause.
+            raise _left_out(conversation.messages, 0, "text") from None
         if not conversation.tools and all(map(_is_plain, messages)):
             # Plain rows with the same roles mostly differ only in their text, which spares the second render.
             forms, stops = self._layout(tuple(m["role"] for m in messages), tuple(conversation.answers))
@@ -77,11 +89,12 @@ class Renderer:
         first = dict(reversed(positions))  # A call's name may come again, above its result.
         removed = 0
         for number, (index, part) in enumerate(marked.owners):
-            if number not in first:
-                if part != "reasoning" or index == len(messages) - 1:
-                    where = f"message {index + 1} ({messages[index]['role']})"
-                    raise RowError(f"the chat template cannot show the {part} of {where}. {OTHER_TEMPLATE}")
+            if number in first:
+                continue
+            if part == "reasoning" and index < len(messages) - 1:
                 removed += 1
+            elif messages[index]["role"] != "system" or messages[index]["content"].strip():
+                raise _left_out(messages, index, part)
 
         order = [number for number, position in positions if first[number] == position]
         found: dict[int, list[int]] = {}  # for each message, the places of its markers in `order`
@@ -103,6 +116,8 @@ class Renderer:
         return Rendered(text, spans, stops, removed)
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
+        # Most templates read reasoning_content, and gpt-oss's reads thinking.
+        messages = [{**m, "thinking": m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False
@@ -203,6 +218,12 @@ _PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", 
 _PROBE_TOOLS = [
     {"type": "function", "function": {"name": "probe_tool", "description": "D", "parameters": _PROBE_PARAMETERS}}
 ]
+
+
+def _left_out(messages: list[Message], index: int, part: str) -> RowError:
+    role = messages[index]["role"]
+    advice = ADVICE.get({"text": role, "tool call": "tool"}.get(part, part), OTHER_TEMPLATE)
+    return RowError(f"the chat template cannot show the {part} of message {index + 1} ({role}). {advice}")
 
 
 def _is_plain(message: Message) -> bool:

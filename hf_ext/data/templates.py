@@ -5,6 +5,7 @@ from typing import Any
 
 from hf_ext.data.spans import Renderer
 from hf_ext.errors import UserError
+from hf_ext.recipe.catalog import trl_templates
 
 CHATML = (
     "{% for message in messages %}"
@@ -52,8 +53,9 @@ def install_template(tokenizer: Any, choice: str | None, notes: list[str]) -> st
         bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
         tokenizer.chat_template = bos + (CHATML if choice == "chatml" else ALPACA)
     else:
+        path = trl_templates().get(choice) or Path(choice).expanduser()
         try:
-            tokenizer.chat_template = Path(choice).expanduser().read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise UserError(f'chat_template "{choice}": {error}. Give chatml, alpaca or a Jinja file.') from None
     # generate() can stop only on a single token.

@@ -74,8 +74,8 @@ class Source:
     split: str | None = key(None, "The split of a Hub data set or saved folder.")
     revision: str | None = key(None, "The branch, tag or commit of a Hub data set.")
     format: DatasetFormat | None = key(None, "The shape of this source's rows. Default: dataset_format.")
-    columns: dict[str, str] | None = key(None, "This source's column names. Default: the recipe's columns.")
-    weight: float = key(1.0, "How many times this source counts in an epoch.", gt=0)
+    columns: dict[str, str | None] | None = key(None, "This source's column names. Default: the recipe's columns.")
+    weight: float = key(1.0, "How many times this source counts in an epoch. In a stream, its share of the rows.", gt=0)
 
 
 @dataclass(kw_only=True)
@@ -99,12 +99,18 @@ class DataArguments:
     eval_subset: int | None = key(None, "Evaluate on at most this many rows.", ge=1)
     data_fraction: float = key(1.0, "The share of the rows to keep, after a shuffle by data_seed.", gt=0, le=1)
     streaming: bool = key(False, "Read the data while training, without a cache. Needs max_steps.")
-    dataset_num_proc: int | None = key(None, "The processes that tokenize. Default: chosen for the data.", ge=1)
-    dataset_format: DatasetFormat | None = key(None, "The shape of the rows. Default: detected from the columns.")
-    columns: dict[str, str] | None = key(
-        None, 'The column that holds each part of a row, such as {"prompt": "Question", "completion": "Best Answer"}.'
+    dataset_num_proc: int | None = key(
+        None, "The processes that tokenize. Default: one for each core, up to 8; one for a stream.", ge=1
     )
-    chat_template: str | None = key(None, "chatml, alpaca or a Jinja file. Default: the tokenizer's own.")
+    dataset_format: DatasetFormat | None = key(None, "The shape of the rows. Default: detected from the columns.")
+    columns: dict[str, str | None] | None = key(
+        None,
+        'The column that holds each part of a row, such as {"prompt": "Question", "completion": "Best Answer"}. '
+        "null leaves a part out.",
+    )
+    chat_template: str | None = key(
+        None, "chatml, alpaca, one of TRL's such as qwen2_5, or a Jinja file. Default: the tokenizer's own."
+    )
     train_on: Literal["answers", "last_answer", "all"] = key(
         "answers", "The tokens of a conversation that are trained."
     )

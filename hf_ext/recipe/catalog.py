@@ -1,7 +1,8 @@
-"""The bundled recipes. Imports nothing heavy, so that `hf-ext recipes` answers at once."""
+"""The recipes and chat templates that go by name. Imports nothing heavy, so that `hf-ext recipes` answers at once."""
 
 import difflib
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 from hf_ext.bundled import RECIPES
@@ -29,3 +30,10 @@ def bundled_path(name: str) -> Path:
 
 def bundled_text(name: str) -> str:
     return bundled_path(name).read_text(encoding="utf-8")
+
+
+def trl_templates() -> dict[str, Path]:
+    """The chat templates that TRL ships, found without importing it."""
+    trl = find_spec("trl")
+    assert trl and trl.origin
+    return {path.stem: path for path in Path(trl.origin).with_name("chat_templates").glob("*.jinja")}

@@ -10,6 +10,7 @@ from typing import Any
 from hf_ext.bundled import DS_CONFIGS, RECIPES
 from hf_ext.errors import UserError
 from hf_ext.recipe.arguments import Source
+from hf_ext.recipe.catalog import trl_templates
 from hf_ext.recipe.keys import Key, did_you_mean, from_text, keys_of, shown
 
 SOURCE_KEYS = keys_of(Source)
@@ -20,7 +21,7 @@ _NAMES = re.compile(r"[\w.]+(\s*,\s*[\w.]+)*")
 _NAME_LISTS = ("lora_target_modules", "lora_modules_to_save", "report_to")
 _FREE_FORM = ("deepspeed", "fsdp_config", "lr_scheduler_kwargs", "activation_checkpointing_kwargs")
 _MODELS = ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path")
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?|\w+://.*")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|parquet|arrow|txt|jinja)$", re.IGNORECASE)
 
 
@@ -45,6 +46,8 @@ def resolve(key: Key, written: Any, where: str, folder: Path | None) -> Any:
     value = key.parse(value, where)
     if isinstance(value, float) and value.is_integer() and key.name.endswith(("_steps", "eval_size", "lora_alpha")):
         return int(value)
+    if key.name == "columns":  # YAML's null arrives as text.
+        return {part: None if column in ("", "~", "null") else column for part, column in value.items()}
     if key.name == "report_to":
         return [name.lower() for name in value if name.lower() != "none"]
     if key.name == "lora_target_modules" and value == ["all-linear"]:
@@ -115,21 +118,29 @@ def _source(entry: dict[str, Any], where: str) -> Source:
 def _path(name: str, text: str, where: str, folder: Path | None) -> str:
     if name in ("output_dir", "cache_dir"):
         return os.path.expanduser(text) if name == "output_dir" else os.path.abspath(os.path.expanduser(text))
-    if name == "chat_template" and (text.lower() in ("chatml", "alpaca") or "{{" in text or "{%" in text):
-        return text if "{" in text else text.lower()
+    if name == "chat_template":
+        return _template(text, where, folder)
     if name == "deepspeed":
         bundled = sorted(path.stem for path in DS_CONFIGS.glob("*.json"))
         stem = text.removeprefix("ds_configs/").removesuffix(".json")
         if text in bundled or (stem in bundled and not locate(text, folder, where)):
             return stem
         return _input(name, text, where, folder, f" The bundled ones are {', '.join(bundled)}.")
-    if name == "chat_template":
-        return _input(name, text, where, folder, " The named ones are chatml and alpaca.")
     if name in ("fsdp_config", "resume_from_checkpoint"):
         return _input(name, text, where, folder, " Correct the path.")
     if name in _FREE_FORM:
         raise UserError(f'{where}: {name} must be an object, such as {{"name": 1}}, with double quotes.')
     return _input(name, text, where, folder) if name in _MODELS else text
+
+
+def _template(text: str, where: str, folder: Path | None) -> str:
+    names = ["chatml", "alpaca", *trl_templates()]
+    if text.strip().lower() in names:
+        return text.strip().lower()
+    if "{{" in text or "{%" in text:
+        raise UserError(f"{where}: chat_template holds the template itself. Save it as a .jinja file, and name that.")
+    advice = f" The named ones are chatml and alpaca, and TRL's, such as qwen2_5.{did_you_mean(text, names)}"
+    return _input("chat_template", text, where, folder, advice)
 
 
 def _input(name: str, text: str, where: str, folder: Path | None, advice_if_local: str = "") -> str:
@@ -140,8 +151,11 @@ def _input(name: str, text: str, where: str, folder: Path | None, advice_if_loca
     # A copy of a bundled recipe still finds its data.
     if text.startswith("samples/") and (RECIPES / text).is_file():
         return str(RECIPES / text)
-    if not advice_if_local and _HUB_ID.fullmatch(text) and ("://" in text or not _FILE_SUFFIX.search(text)):
+    if not advice_if_local and _HUB_ID.fullmatch(text) and not _FILE_SUFFIX.search(text):
         return text
+    if "://" in text:
+        hub = "" if advice_if_local else ", or give a Hub id such as owner/name"
+        raise UserError(f"{where}: {name} is a URL. Download what it points to{hub}.")
     places = " or ".join(dict.fromkeys(str(place) for place in (Path.cwd(), folder) if place))
     raise UserError(f"{where}: {name} {shown(text)} is not in {places}.{advice_if_local or ' Correct the path.'}")
 

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -76,3 +77,18 @@ def test_the_table_shows_a_subset_of_a_file_with_named_columns(learned, tmp_path
     base, trained = capsys.readouterr().out.splitlines()[-2:]
     assert base.split()[:2] == ["[red]new.csv", "base"]
     assert "2 examples" in trained and "100.0%" in trained
+
+
+def test_data_with_splits_is_scored_on_the_held_out_one(learned, tmp_path, capsys):
+    write_chats(tmp_path / "train.jsonl", [("red cat", "runs")] * 3)
+    write_chats(tmp_path / "test.jsonl", [("blue dog", "runs")])
+    [found] = scores(capsys, learned, "--dataset", tmp_path).values()
+    assert found["trained"]["examples"] == 1
+
+
+def test_conversations_are_refused_for_a_model_without_chat_tokens(learned, chat_file, tmp_path, capsys):
+    run = shutil.copytree(learned, tmp_path / "run", ignore=shutil.ignore_patterns("*.jinja", "checkpoint-*"))
+    for path in (run / "final").glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("<|im_start|>", "<s>"))
+    assert main(["eval", str(run), "--dataset", str(chat_file)]) == 2
+    assert "was trained without a chat template" in capsys.readouterr().err

@@ -69,6 +69,17 @@ def test_a_number_as_an_answer_is_its_spelling(write, prepare, tokenizer):
     assert answers(tokenizer, prepare(path).train) == numbers
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'question, answer\n"Is it 1,000?", "1,000"\nq, a\n',
+        'question,answer,"Notes\n(optional)"\n"Is it 1,000?","1,000",\nq,a,n\n',
+    ],
+)
+def test_a_header_may_be_spaced_or_wrapped(content, write, prepare, tokenizer):
+    assert answers(tokenizer, prepare(write(content, "a.csv")).train) == ["1,000", "a"]
+
+
 def test_lines_above_the_header_are_reported(write, prepare):
     assert "the header is line 3" in prepare(write(SAVED["title.csv"], "a.csv")).summary.notes[0]
 
@@ -89,6 +100,8 @@ BROKEN = [
     ("a.json", "[]", "line 1: the file has no rows"),
     ("a.jsonl", "", "line 1: the file has no rows"),
     ("a.csv", "question,answer\n", "line 1: the file has no rows"),
+    ("a.csv", '""\n""\n', "line 1: the file has no rows"),
+    ("a.csv", 'question,answer,"a\nnote"\nq,a,n\nq\n', "line 4: the header has 3 cells and this row has 1"),
     ("a.txt", "\n", "line 1: the file has no rows"),
     ("a.csv", 'question,answer\nq,"a\nb"\nq,a,b\n', "line 4: the header has 2 cells and this row has 3"),
     ("a.csv", "question,answer\nq\n", "line 2: the header has 2 cells and this row has 1"),

@@ -65,6 +65,9 @@ def test_format_and_columns_win_over_detection(write, prepare, tokenizer):
     [
         ({"messages": [user("Q"), {"role": "bot", "content": "A"}]}, {}, 'line 1: message 2 has the role "bot"'),
         ({"messages": [user([{"type": "image"}]), assistant("A")]}, {}, 'part of type "image"'),
+        ({"messages": [user([{"type": "image", "text": None}]), assistant("A")]}, {}, 'part of type "image"'),
+        ({"prompt": [user("Q")], "input": "I", "completion": "A"}, {}, "leaves the input no place"),
+        (PLAIN, {}, "each row is one message"),
         ({"messages": [user("Q"), {"role": "assistant", "text": "A"}]}, {}, 'message 2 has no "content"'),
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, {}, "the weight 0.5"),
         ({"messages": "hello"}, {}, "not valid JSON"),
@@ -151,3 +154,32 @@ def test_each_tool_keeps_its_own_parameters_and_only_calls_and_answers_are_train
 def test_real_files_prepare_whole(name, shape, rows, keys, prepare):
     (source,) = prepare(str(SHARED / name), max_length=2_000_000, **keys).summary.sources
     assert (source.shape, source.rows, source.examples, source.cut) == (shape, rows, rows, 0)
+
+
+def test_columns_that_are_not_used_are_named(write, prepare):
+    notes = prepare(write([{"instruction": "I", "Question": "Q", "answer": "A", "system": "S"}])).summary.notes
+    assert notes == ['rows.jsonl: read as question_answer, without "instruction".']
+
+
+def test_null_in_columns_leaves_out_a_column_that_only_sounds_like_a_part(write, prepare, tokenizer):
+    path = write("Question,Answer,System,History\nQ,A,Windows 10,called twice\n", "tickets.csv")
+    row = prepare(path, columns={"system": None, "history": None}).train[0]
+    assert row["input_ids"] == tokenizer.apply_chat_template(PLAIN)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"id": 1, "dialog": PLAIN}, '"columns": {"messages": "dialog"}'),
+        ({"version": 1, "data": [{"question": "Q", "answer": "A"}]}, 'the rows are inside "data"'),
+    ],
+)
+def test_a_list_of_objects_under_an_unknown_name_gets_the_right_advice(row, message, write, prepare):
+    with pytest.raises(UserError, match=message):
+        prepare(write([row]))
+
+
+def test_train_on_says_where_it_has_no_effect(write, prepare):
+    notes = prepare(write([{"input_ids": [5, 6], "labels": [-100, 6]}]), train_on="all").summary.notes
+    assert notes == ["rows.jsonl: train_on all does not apply to tokenized rows."]
+    assert not prepare(write([{"text": "red"}]), train_on="all").summary.notes

@@ -84,6 +84,13 @@ def test_every_template_gives_the_right_spans_or_a_refusal(name, tokenizer):
         marked = tokenizer.decode([i for i, on in zip(theirs.input_ids, theirs.assistant_masks, strict=True) if on])
         assert all(span[span.index("ANSWER") :] in marked for span in spans)
 
+    reasoned = [user("QUESTION"), assistant("ANSWER", reasoning_content="REASON")]
+    try:
+        rendered, (span,) = render(renderer, reasoned)
+        assert rendered.text.count("REASON") == span.count("REASON") == 1 and "QUESTION" not in span
+    except RowError:
+        assert "REASON" not in tokenizer.apply_chat_template(reasoned, tokenize=False)
+
     result = {"role": "tool", "name": "look_up", "tool_call_id": "1", "content": "RESULT"}
     calling = [user("QUESTION"), assistant(None, tool_calls=[CALL]), result, assistant("ANSWER")]
     for messages, tools in [(calling, TOOLS), ([{"role": "system", "content": "SYSTEM"}, *chat], None)]:
@@ -180,3 +187,42 @@ def test_what_a_template_would_leave_out_is_an_error(name, messages, lost, token
     with_template(tokenizer, name)
     with pytest.raises(UserError, match=f"rows.jsonl line 1: the chat template cannot show .*{lost}"):
         prepare(write([{"messages": messages}]))
+
+
+@pytest.mark.parametrize(
+    ("name", "advised"), [("gemma", "gemma3"), ("mistral_7b_v0_3", "mistral"), ("mistral_nemo", "mistral")]
+)
+def test_a_refused_system_message_names_a_template_that_shows_it(name, advised, tokenizer, write, prepare):
+    with_template(tokenizer, name)
+    path = write([{"system_prompt": "SYSTEM", "question": "Q", "response": "A"}])
+    with pytest.raises(UserError, match=rf"line 1: .* message 1 \(system\). Move its text .* {advised} for a"):
+        prepare(path)
+    row = prepare(path, chat_template=advised).train[0]
+    assert "SYSTEM\n\nQ" in tokenizer.decode(row["input_ids"])
+    assert [run.strip() for run in trained(tokenizer, row)] == ["A<end_of_turn>" if name == "gemma" else "A</s>"]
+
+
+def test_a_system_message_is_not_blamed_for_another_fault_nor_missed_when_it_is_empty(tokenizer):
+    renderer = Renderer(with_template(tokenizer, "mistral_nemo"))
+    with pytest.raises(RowError, match="must alternate"):
+        render(renderer, [{"role": "system", "content": "S"}, user("Q"), user("Q"), assistant("A")])
+    assert render(renderer, [{"role": "system", "content": ""}, user("Q"), assistant("A")])[1] == ["A</s>"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "advised", "shown"),
+    [(assistant("", tool_calls=[CALL]), "qwen2_5", "OSLO"), (assistant("A", thinking="WHY"), "qwen3", "WHY")],
+)
+def test_a_refused_call_or_reasoning_names_a_template_that_shows_it(answer, advised, shown, tokenizer, write, prepare):
+    path = write([{"messages": [user("Q"), answer]}])
+    with pytest.raises(UserError, match=f"such as {advised}"):
+        prepare(path)
+    assert shown in trained(tokenizer, prepare(path, chat_template=advised).train[0])[0]
+
+
+def test_gpt_oss_trains_the_thinking_field(tokenizer):
+    chat = [user("Q"), assistant("A", thinking="WHY")]
+    rendered, spans = render(Renderer(with_template(tokenizer, "gptoss")), chat)
+    assert rendered.text == tokenizer.apply_chat_template(chat, tokenize=False)
+    final = "<|start|>assistant<|channel|>final<|message|>A<|return|>"
+    assert spans == [f"<|channel|>analysis<|message|>WHY<|end|>{final}"]

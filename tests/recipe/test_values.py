@@ -30,6 +30,9 @@ from hf_ext.recipe.catalog import bundled_text
         ({"dataset": "data/train.jsonl"}, 'dataset "data/train.jsonl" is not in'),
         ({"model_name_or_path": "./model"}, "is not in"),
         ({"chat_template": "chatlm"}, "chatml and alpaca"),
+        ({"chat_template": "qwen25"}, 'Did you mean "qwen2_5"?'),
+        ({"chat_template": "{{ messages }}"}, "Save it as a .jinja file"),
+        ({"dataset": "https://example.org/a.csv"}, "dataset is a URL. Download what it points to, or give a Hub id"),
         ({"deepspeed": "zero4"}, "The bundled ones are"),
         ({"run_name": "${NO_SUCH_VARIABLE}"}, "my.json: run_name needs the environment variable NO_SUCH_VARIABLE"),
     ],
@@ -95,3 +98,13 @@ def test_sources_take_the_recipes_format_and_columns_unless_they_have_their_own(
         ("alpaca", {"input": "x"}),
         ("text", {"input": "x"}),
     ]
+
+
+def test_a_template_of_trls_is_recorded_by_its_name(load):
+    assert load(chat_template="Qwen2_5").settings["chat_template"] == "qwen2_5"
+
+
+def test_null_in_columns_means_the_same_in_yaml_and_json(write, load):
+    path = write("my.yaml", "model_name_or_path: a/b\ndataset: c/d\ncolumns:\n  system: null\n  input: Notes\n")
+    expected = {"system": None, "input": "Notes"}
+    assert load_recipe([path]).data.columns == load(columns=expected).settings["columns"] == expected
