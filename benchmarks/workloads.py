@@ -98,7 +98,7 @@ GPU = {
 
 
 def examples(kind, folder: Path, tokenizer, count):
-    """`count` rows of input_ids and labels. Chats and documents are cut at 2,048 tokens. A file that runs out starts again."""
+    """`count` rows of input_ids and labels, going round the file. Chats and documents are cut at 2,048 tokens."""
 
     def read(name):
         text = (folder / name).read_text(encoding="utf-8")

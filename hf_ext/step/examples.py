@@ -39,7 +39,7 @@ def unpack(batch: Any) -> list[Example]:
     present = {key for key, value in batch.items() if value is not None}
     if unknown := present - _READ - (_RESTATED if "position_ids" in present else set()):
         raise Unsupported(f"a batch has the unknown key {min(unknown)}")
-    shape = getattr(batch["input_ids"], "shape", ())
+    shape: Any = getattr(batch["input_ids"], "shape", ())
     for key in sorted(present & _READ):
         if not torch.is_tensor(batch[key]) or batch[key].ndim != 2 or batch[key].shape != shape:
             raise Unsupported(f"a batch's {key} is not a 2D tensor of the shape of input_ids")

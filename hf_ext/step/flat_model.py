@@ -39,7 +39,7 @@ class FlatModel:
 
     def is_stale(self) -> bool:
         """Whether adapters have been switched, merged, scaled or hooked since this was made."""
-        return self._state != self._read_state()
+        return self._state != self._read_state() or any(layer.frozen.is_stale() for layer in self.lora.layers)
 
     def _read_state(self) -> list[Any]:
         state: list[Any] = [self.parts.causal.get_output_embeddings()]

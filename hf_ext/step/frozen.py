@@ -29,6 +29,15 @@ class FrozenWeight:
             weight = self.read(dtype)
             self.packed = [torch.ops.mkldnn._reorder_linear_weight(w.contiguous(), 1024) for w in (weight.t(), weight)]
         self.opaque = pack or (self.quantized and not dequantize)
+        self.copied_from = self._mark()
+
+    def is_stale(self) -> bool:
+        """Whether the weight was edited after a copy was made, as when a callback merges an adapter into it."""
+        return (bool(self.packed) or self.dense is not None) and self._mark() != self.copied_from
+
+    def _mark(self) -> tuple[int, list[float]]:
+        weight = self.base.weight
+        return weight.data_ptr(), weight.data.flatten()[::1009][:16].tolist() if self.packed else []
 
     def read(self, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs]"""

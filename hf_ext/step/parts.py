@@ -1,5 +1,6 @@
 """Find the parts of a causal LM that the step needs, the same way for every architecture."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_ext.step.examples import Unsupported
+
+_LIBRARIES = ("hf_ext", "transformers", "trl", "peft", "accelerate", "torch", "liger_kernel")
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,10 @@ def is_causal_lm(model: nn.Module) -> bool:
 
 
 def is_from_libraries(function: Any) -> bool:
-    """Judged by where its code is, since a wrapper may have taken the name of what it wraps."""
+    """Judged by where its code is, and the code of what it wraps, since a wrapper takes over the name."""
     function = getattr(function, "func", function)
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.partition(".")[0] in ("hf_ext", "transformers", "trl", "peft", "accelerate", "torch", "liger_kernel")
+    homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in (function, inspect.unwrap(function))]
+    return all(home.partition(".")[0] in _LIBRARIES for home in homes)
 
 
 def find_parts(model: nn.Module) -> Parts:
@@ -55,7 +58,11 @@ def find_parts(model: nn.Module) -> Parts:
     adapter = getattr(model, "active_peft_config", None)
     if getattr(adapter, "is_prompt_learning", False):
         raise Unsupported("prompt tuning adds tokens of its own")
-    if getattr(adapter, "alora_invocation_tokens", None) or getattr(adapter, "peft_type", "") in ("ADALORA", "XLORA"):
+    if getattr(adapter, "alora_invocation_tokens", None) or getattr(adapter, "peft_type", "") in (
+        "ADALORA",
+        "XLORA",
+        "LILY",
+    ):
         raise Unsupported("the adapter has a forward pass or loss of its own")
     # Accelerate's autocast wrapper keeps what it wraps as _original_forward.
     forwards = [getattr(m, "_original_forward", m.forward) for m in (model, causal, *decoder_layers(model))]

@@ -46,8 +46,10 @@ class Planner:
         length is a guess, which is no ground for refusing the run.
         """
         strict &= training
+        # Without autocast there is no loss scaling, and PEFT keeps the adapter's small gradients in fp32.
+        bare_fp16 = self.flat.dtype == torch.float16 and self.flat.autocast_dtype is None
         wanted = Plan(
-            fused_lora=bool(self.flat.lora.forwards) and not self.sharded,
+            fused_lora=bool(self.flat.lora.forwards) and not (self.sharded or bare_fp16),
             share_prefixes=True,
             compile=(saved.compile if saved else compile) and not self.sharded,
         )

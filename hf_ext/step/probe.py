@@ -106,7 +106,7 @@ def undisturbed(flat: FlatModel) -> Iterator[None]:
     embedding = set(flat.parts.causal.get_input_embeddings().modules())
     try:
         for module in modes:
-            module.training = not (random or module in embedding or getattr(module, "p", 0))
+            module.training = not (random or module in embedding or bool(getattr(module, "p", None)))
         for layer in checkpointed:
             layer.gradient_checkpointing = False
         with torch.random.fork_rng([flat.device] if flat.device.type == "cuda" else []):

@@ -45,6 +45,7 @@ class FastTraining(transformers.Trainer):
     #: For padded causal-LM batches: on the stock step too, count tokens and give each labelled one the same weight.
     token_weighted = False
 
+    neftune_noise_alpha: float | None
     _planner: Planner | None = None
     _examples: list[Example] | None = None
     _parameter_count: int | None = None
@@ -60,7 +61,7 @@ class FastTraining(transformers.Trainer):
             # Trainer's own noise is scaled by the width of the batch, which for a flat row means nothing.
             if not any(isinstance(c, NEFTuneCallback) for c in self.callback_handler.callbacks):
                 self.add_callback(NEFTuneCallback(self.neftune_noise_alpha))
-            self.neftune_noise_alpha: float | None = None
+            self.neftune_noise_alpha = None
         capped = self.args.device.type == "cuda" and getattr(self.args, "max_memory_MB", None)
         if capped:
             # Under a cap the allocator gives back its cache before it grows.
@@ -91,7 +92,7 @@ class FastTraining(transformers.Trainer):
         if self._planner:
             self._planner.flat.release()
         self._planner = None
-        model = getattr(self.model, "_orig_mod", self.model)
+        model: Any = getattr(self.model, "_orig_mod", self.model)
         keep_4bit_trainable(model)
         try:
             self._check_settings()
@@ -117,6 +118,8 @@ class FastTraining(transformers.Trainer):
     def _use_stock_step(self, reason: str) -> None:
         if reason != self.stock_reason:
             say(f"Using the stock step, because {reason}.")
+        if self._planner:
+            self._planner.flat.release()
         self._planner, self.stock_reason = None, reason
         wanted = getattr(self.args, "checkpoints_by_default", self.token_weighted)
         unset = workload.chosen(self.args, "activation_checkpointing") is None
@@ -144,15 +147,19 @@ class FastTraining(transformers.Trainer):
                 self._examples = self._read_examples(self._planner.flat, batches)
             except Unsupported as error:
                 self._use_stock_step(str(error))
-        if self._examples is not None:
-            self.tokens_trained += sum(len(example.ids) for example in self._examples)
-            return batches, None
+        if self._examples is None:
+            return self._count_for_stock_step(batches, device)
+        self._batches = batches
+        self.tokens_trained += sum(len(example.ids) for example in self._examples)
+        return batches, None
+
+    def _count_for_stock_step(self, batches: list[Any], device: torch.device) -> Any:
         if self.token_weighted:
             counts = gather([(int(batch["attention_mask"].sum()), _labels(batch)) for batch in batches])
             tokens, labels = np.sum(counts, (0, 1)).tolist()
             self.tokens_trained += tokens
             self._step_labels = 0 if self.model_accepts_loss_kwargs else labels
-        return super().get_batch_samples(iter(batches), num_batches, device)
+        return super().get_batch_samples(iter(batches), len(batches), device)
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -171,36 +178,49 @@ class FastTraining(transformers.Trainer):
             return torch.zeros((), device=self.args.device)
         if self._planner.flat.is_stale():  # a callback has changed the adapters
             self._plan_step(self.train_dataset, self.state.max_steps)
-            if self._planner is None:
-                raise RunError(f"A callback changed the model in mid-step, and now {self.stock_reason}.")
         # Setting the mode visits every module, which takes as long as a small step on a GPU.
         if not (model.training and self.model.training) or self.state.global_step == self._initial_global_step:
             model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        totals = self._run_step(self._planner, getattr(model, "_orig_mod", model), self._examples)
-        self._record("train", totals, self._examples)
-        return totals[LOSS] * (self.args.world_size / max(1, sum(example.labelled for example in self._examples)))
+        examples = self._examples
+        if (totals := self._run_step(getattr(model, "_orig_mod", model), examples)) is None:
+            return self._repeat_on_stock_step(model, examples)
+        self._record("train", totals, examples)
+        return totals[LOSS] * (self.args.world_size / max(1, sum(example.labelled for example in examples)))
 
-    def _run_step(self, planner: Planner, model: nn.Module, examples: list[Example]) -> Tensor:
-        while True:
+    def _run_step(self, model: nn.Module, examples: list[Example]) -> Tensor | None:
+        """The sums of the loss's statistics, or None if the stock step must take over."""
+        while planner := self._planner:
             try:
                 return train_step(planner.flat, model, self.accelerator, examples)
             except Exception as error:
-                full = isinstance(error, torch.OutOfMemoryError)
                 # Other ranks, or DeepSpeed's buffers, may already hold part of this step.
-                alone = self.args.world_size == 1 and not self.is_deepspeed_enabled
-                if not alone or not (full or planner.flat.plan.compile):
+                if self.args.world_size > 1 or self.is_deepspeed_enabled:
                     raise
-                reason = one_line(error)
+                full, reason = isinstance(error, torch.OutOfMemoryError), one_line(error)
             # Outside the handler, where the traceback no longer holds the failed pass's tensors.
             model.zero_grad()
             if full:
                 planner.shrink(max(len(example.ids) for example in examples))
                 say(f"Out of memory, so this step is repeated with {planner.flat.plan.describe()}.")
-            else:
+            elif planner.flat.plan.compile:
                 planner.flat.follow(replace(planner.flat.plan, compile=False))
                 say(f"Compiling is off, because {reason}.")
+            else:
+                self._use_stock_step(reason)
+        return None
+
+    def _repeat_on_stock_step(self, model: nn.Module, examples: list[Example]) -> Tensor:
+        self._examples = None
+        if self.token_weighted:  # which counts these tokens again
+            self.tokens_trained -= sum(len(example.ids) for example in examples)
+        batches, items = self._count_for_stock_step(self._batches, self.args.device)
+        losses = []
+        for number, batch in enumerate(batches, 1):
+            self.accelerator.sync_gradients = number == len(batches)
+            losses.append(super().training_step(model, batch, items))
+        return torch.stack(losses).sum()
 
     def _record(self, mode: str, totals: Tensor, examples: list[Example]) -> None:
         """For subclasses that log more: this rank's sums of the loss's statistics, and all ranks' examples."""

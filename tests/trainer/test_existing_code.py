@@ -98,3 +98,28 @@ def test_copied_arguments_keep_what_was_unset_and_suit_sft_trainer(arguments, ch
     trainer.train()
     assert chosen(trainer.args, "activation_checkpointing") is choice and chosen(trainer.args, "torch_compile") is None
     assert trainer.plan.checkpointed_layers == (2 if choice else 0)
+
+
+def test_a_hook_that_needs_the_usual_outputs_gets_them(tmp_path):
+    class Watch(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            model.register_forward_hook(lambda module, args, output: print(output.logits.shape))
+
+    assert assert_parity(tiny_model(), tmp_path, options={"callbacks": [Watch()]}).plan is None
+
+
+def test_a_frozen_weight_that_a_callback_edits_is_read_again(tmp_path):
+    class Edit(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.data.mul_(3)
+
+    assert assert_parity(with_lora(tiny_model()), tmp_path, options={"callbacks": [Edit()]}).plan.pack_weights
+
+
+def test_an_override_under_a_librarys_decorator_is_seen(tmp_path):
+    class Decorated(hf_ext.Trainer):
+        @torch.enable_grad()
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    assert "compute_loss" in train(hf_ext, tiny_model(), tmp_path, trainer=Decorated, max_steps=1).stock_reason
