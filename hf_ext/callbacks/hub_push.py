@@ -11,7 +11,7 @@ from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
 from hf_ext.outputs.export import export_model
 from hf_ext.outputs.hub import Repo, check_hub, retry_advice
-from hf_ext.outputs.ranks import failing_together, from_rank_zero
+from hf_ext.ranks import failing_together, from_rank_zero
 
 
 class HubPushCallback(TrainerCallback):

@@ -11,7 +11,8 @@ from hf_ext.console import say
 from hf_ext.outputs.adapter import Adapter
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.export import export_model
-from hf_ext.outputs.ranks import failing_together, unwrap
+from hf_ext.outputs.tensors import unwrap
+from hf_ext.ranks import failing_together
 
 
 class SavePeftModelCallback(TrainerCallback):

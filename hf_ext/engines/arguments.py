@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import hf_ext
 from hf_ext.console import say
+from hf_ext.engines.devices import find_device, join_ranks
 from hf_ext.engines.fsdp import allow_fsdp_on_cpu, set_up_fsdp
 from hf_ext.engines.launch import is_launched
-from hf_ext.engines.ranks import find_device, join_ranks
 from hf_ext.engines.zero import read_deepspeed, reconcile, stated_precision
 from hf_ext.errors import UserError
 from hf_ext.model.precision import choose_precision
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import import_bitsandbytes_offline
+from hf_ext.ranks import gather
 from hf_ext.recipe.arguments import ModelArguments, Recipe
 
 # The fast step cuts its own micro-batches. This bounds the memory of a model that needs the stock step.
@@ -36,8 +36,9 @@ def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Ma
     device = find_device(settings)
     join_ranks(settings)
     if "bf16" not in settings:
-        dtype = _agreed(choose_precision(recipe.model, rows, device))
-        settings.update(bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16)
+        # Ranks on unlike hardware may choose differently. All of them have fp32.
+        choices = set(gather(choose_precision(recipe.model, rows, device)))
+        settings.update(bf16=choices == {torch.bfloat16}, fp16=choices == {torch.float16})
     if recipe.model.dtype == "float16" and recipe.model.finetune_type == "full" and not settings.get("deepspeed"):
         raise UserError('Updates to float16 weights underflow. Remove dtype, or set it to "bfloat16".')
     if settings.get("deepspeed") or any(word in settings.get("optim", "") for word in ("bit", "bnb", "paged")):
@@ -174,12 +175,3 @@ def _may_leave_weights_unused(config: Any) -> bool:
     return any(value and any(sign in key for sign in signs) for key, value in config.to_dict().items()) or (
         config.get_text_config() is not config
     )
-
-
-def _agreed(dtype: torch.dtype) -> torch.dtype:
-    """Ranks on unlike hardware may choose differently. All of them have fp32."""
-    if not dist.is_initialized():
-        return dtype
-    choices = [dtype] * dist.get_world_size()
-    dist.all_gather_object(choices, dtype)
-    return dtype if set(choices) == {dtype} else torch.float32

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from accelerate.utils import broadcast_object_list
 from transformers import AutoModelForCausalLM, set_seed
 from transformers import utils as upstream
 
@@ -16,6 +15,7 @@ from hf_ext.model.pretrained import load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.sharded import gather_token_rows_together, shard_token_rows
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
+from hf_ext.ranks import from_rank_zero
 from hf_ext.recipe.arguments import ModelArguments
 
 
@@ -79,7 +79,7 @@ def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = to
 
 def _rows_to_train(base: Any, model: ModelArguments, tokenizer: Any, new: list[int], special: list[int]) -> list[int]:
     # Under FSDP, rank 0 alone has weights to look at.
-    [untrained] = broadcast_object_list([untrained_tokens(base, set(special) - set(new))])
+    untrained = from_rank_zero(untrained_tokens(base, set(special) - set(new)))
     if model.adapter_name_or_path:
         # The adapter brings the rows of the tokens that its own tokenizer added.
         new = [i for i in new if i >= getattr(tokenizer, "first_new_id", 0)]

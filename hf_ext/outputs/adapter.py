@@ -10,7 +10,8 @@ from peft import get_peft_model_state_dict
 
 from hf_ext.errors import RunError, UserError
 from hf_ext.outputs import weights
-from hf_ext.outputs.ranks import from_rank_zero, gather, saved_tensors, unwrap, whole_shape
+from hf_ext.outputs.tensors import saved_tensors, unwrap, whole_shape, whole_tensor
+from hf_ext.ranks import from_rank_zero
 
 
 class Adapter:
@@ -40,7 +41,7 @@ class Adapter:
 
     def gather(self) -> dict[str, torch.Tensor]:
         tensors = saved_tensors(self.model)
-        whole = {name: gather(tensors[name]) for name in self.names}
+        whole = {name: whole_tensor(tensors[name]) for name in self.names}
         for name, tensor in whole.items():
             weights.require_sound(name, tensor)
         return whole

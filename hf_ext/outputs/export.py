@@ -10,8 +10,9 @@ from peft import PeftModel
 from hf_ext.model.vocabulary import stop_on
 from hf_ext.outputs.adapter import Adapter
 from hf_ext.outputs.model_files import replacing_model
-from hf_ext.outputs.ranks import failing_together, gather, unwrap
+from hf_ext.outputs.tensors import unwrap, whole_tensor
 from hf_ext.outputs.weights import stored_tensors, write_model
+from hf_ext.ranks import failing_together
 
 
 def export_final(trainer: Any, tokenizer: Any, folder: str | Path, stop_token_ids: Sequence[int] = ()) -> None:
@@ -25,7 +26,7 @@ def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool) -> N
     model = unwrap(model)
     adapter = Adapter(model) if isinstance(model, PeftModel) else None
     stored = {} if adapter else stored_tensors(model)
-    tensors = iter(adapter.gather().items()) if adapter else ((name, gather(part)) for name, part in stored.items())
+    tensors = iter(adapter.gather().items()) if adapter else ((name, whole_tensor(t)) for name, t in stored.items())
     with failing_together(folder):
         try:
             if writes:

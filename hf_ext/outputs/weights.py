@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from hf_ext.errors import RunError
-from hf_ext.outputs.ranks import saved_tensors
+from hf_ext.outputs.tensors import saved_tensors
 
 SHARD_BYTES = 5 * 10**9
 

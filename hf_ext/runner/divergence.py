@@ -7,7 +7,7 @@ import torch
 
 from hf_ext.console import say
 from hf_ext.errors import RunError
-from hf_ext.runner.ranks import gather
+from hf_ext.ranks import gather_numbers
 
 MAX_SKIPS = 5
 MAX_SCALER_SKIPS = 40  # fp16's loss scale halves at each, so by then no scale is small enough.
@@ -31,7 +31,7 @@ class DivergenceGuard:
             values = torch.stack([unlogged_loss, grad_norm.reshape(()).to(unlogged_loss)]).tolist()
         else:
             values = [unlogged_loss.item(), grad_norm or 0.0]
-        total, norm = gather(values).mean(0).tolist()
+        total, norm = gather_numbers(values).mean(0).tolist()
         self.loss, self._logged_so_far = total - self._logged_so_far, total
 
         overflowed = math.isfinite(self.loss) and not math.isfinite(norm)
@@ -62,7 +62,7 @@ def check_weights(model: Any, step: int) -> None:
     shards = [getattr(p, "ds_tensor", p).detach() for p in model.parameters() if p.requires_grad]
     shards = [shard.to_local() if hasattr(shard, "to_local") else shard for shard in shards]
     largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
-    if not gather([largest.item()]).isfinite().all():
+    if not gather_numbers([largest.item()]).isfinite().all():
         raise diverged(f"after step {step} some weights are not finite, so they were not saved")
 
 

@@ -20,7 +20,7 @@ from hf_ext.data import PreparedData
 from hf_ext.errors import UserError
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.outputs.hub import check_hub
-from hf_ext.outputs.ranks import failing_together, from_rank_zero
+from hf_ext.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.prepare import step_batches

@@ -15,8 +15,8 @@ from hf_ext.data import PreparedData
 from hf_ext.outputs.export import export_final
 from hf_ext.outputs.folder import write_json
 from hf_ext.outputs.report.samples import Samples
+from hf_ext.ranks import gather_numbers
 from hf_ext.runner.divergence import check_weights, diverged
-from hf_ext.runner.ranks import gather
 from hf_ext.runner.summary import say_plan
 from hf_ext.runner.trainer import RunTrainer
 
@@ -91,7 +91,7 @@ def _metrics(trainer: RunTrainer) -> dict[str, Any]:
         "tokens": totals["tokens"],
         "train_runtime": totals["seconds"],
         "tokens_per_second": trainer.tokens_per_second,
-        "peak_memory_MB": round(gather([_peak_bytes(trainer.args.device)]).max().item() / 2**20),
+        "peak_memory_MB": round(gather_numbers([_peak_bytes(trainer.args.device)]).max().item() / 2**20),
     }
 
 

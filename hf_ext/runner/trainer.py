@@ -11,11 +11,11 @@ from transformers import DefaultFlowCallback, EarlyStoppingCallback, PrinterCall
 from hf_ext.console import say
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import OutputFolder
+from hf_ext.ranks import gather_numbers
 from hf_ext.recipe import Recipe
 from hf_ext.runner.divergence import DivergenceGuard, check_weights
 from hf_ext.runner.ownership import Claim
 from hf_ext.runner.progress import Progress
-from hf_ext.runner.ranks import gather
 from hf_ext.runner.signals import Signals, Stopped
 from hf_ext.trainer import Trainer
 
@@ -134,7 +134,7 @@ class RunTrainer(Trainer):
         self.guard.stop_if_diverged(step)
 
         due = self.is_world_process_zero() and time.monotonic() >= self._save_due_at
-        stop, due = gather([self.signals.received, due]).amax(0).tolist()
+        stop, due = gather_numbers([self.signals.received, due]).amax(0).tolist()
         best = self.args.load_best_model_at_end and state.best_global_step == step
         saves = self.args.save_strategy != "no"
         if saves and step != self._saved_step and (stop or due or best or self.control.should_training_stop):

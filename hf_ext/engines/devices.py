@@ -16,6 +16,7 @@ import torch.distributed as dist
 from hf_ext.engines.launch import is_launched, refuse_lone_ranks
 from hf_ext.engines.zero import deepspeed_file
 from hf_ext.errors import UserError
+from hf_ext.ranks import gather
 
 LONGEST_PREPARATION = timedelta(days=1)
 
@@ -113,7 +114,5 @@ def describe_devices(args: Any) -> str:
         own = f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
     else:
         own = args.device.type.upper()
-    devices = [own] * args.world_size
-    if args.world_size > 1:
-        dist.all_gather_object(devices, own)
+    devices = gather(own)
     return ", ".join(f"{count} x {name}" if len(devices) > 1 else name for name, count in Counter(devices).items())

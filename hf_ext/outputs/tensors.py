@@ -1,19 +1,13 @@
 """Whole tensors out of a model that ZeRO-3 or FSDP2 has spread over ranks. Every rank makes the same calls."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from safetensors import SafetensorError
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from hf_ext.errors import RunError, UserError
-
-T = TypeVar("T")
+from hf_ext.errors import UserError
 
 _WRAPPER_IN_NAME = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -45,7 +39,7 @@ def whole_shape(tensor: torch.Tensor) -> torch.Size:
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
-def gather(tensor: torch.Tensor) -> torch.Tensor:
+def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """All of `tensor`, on the CPU."""
     if hasattr(tensor, "ds_id"):
         from deepspeed.runtime.zero import GatheredParameters
@@ -55,27 +49,3 @@ def gather(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return tensor.detach().to(tensor.device_mesh.device_type).full_tensor().cpu()  # Shards may be offloaded.
     return tensor.detach().cpu()
-
-
-def from_rank_zero(value: T) -> T:
-    box = [value]
-    if dist.is_initialized():
-        dist.broadcast_object_list(box)
-    return box[0]
-
-
-@contextmanager
-def failing_together(where: object) -> Iterator[None]:
-    """Wait for all ranks, and raise on each what failed on any, so that none is left waiting for a dead one."""
-    failures: list[RunError | None] = [None]
-    try:
-        yield
-    except RunError as error:
-        failures = [error]
-    except (OSError, SafetensorError) as error:
-        failures = [RunError(f"{where} could not be written: {error}. Check the disk's free space and permissions.")]
-    if dist.is_initialized():
-        own, failures = failures[0], [None] * dist.get_world_size()
-        dist.all_gather_object(failures, own)
-    for failure in filter(None, failures):
-        raise failure
