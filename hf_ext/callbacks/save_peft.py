@@ -37,12 +37,8 @@ class SavePeftModelCallback(TrainerCallback):
             if args.should_save and self._adapter.fault_in(checkpoint, tensors):
                 with TemporaryDirectory(dir=checkpoint, prefix=".adapter") as draft:
                     self._adapter.write(Path(draft), tensors)
-                    for file in Path(draft).rglob("adapter_*.*"):
-                        target = checkpoint / file.relative_to(draft)
-                        target.parent.mkdir(exist_ok=True)
-                        file.replace(target)
-                if manifest := Checkpoint(checkpoint).manifest:  # hf_ext's trainers have listed the files' sizes.
-                    Checkpoint(checkpoint).seal(manifest["run_id"])
+                    files = Path(draft).rglob("adapter_*.*")
+                    Checkpoint(checkpoint).replace_files({file.relative_to(draft).as_posix(): file for file in files})
 
     def on_train_end(
         self, args: Any, state: Any, control: Any, *, model: Any, processing_class: Any = None, **_: Any

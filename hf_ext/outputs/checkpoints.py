@@ -3,14 +3,18 @@
 A checkpoint is written under `.saving/`, sealed with a manifest of its files, and then renamed into place.
 """
 
+import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from hf_ext.outputs.atomic import flush, write_text
 
@@ -43,7 +47,8 @@ class Checkpoint:
     @property
     def manifest(self) -> dict[str, Any]:
         """Empty if it is missing or unreadable, as in a checkpoint from stock Trainer."""
-        return _read(self.path / MANIFEST)
+        saved = _read(self.path / MANIFEST)
+        return saved if {"run_id", "files", "checksums"} <= saved.keys() else {}
 
     @property
     def step(self) -> int:
@@ -63,8 +68,8 @@ class Checkpoint:
         found = (engine for engine, pattern in marks.items() if any(self.path.glob(pattern)))
         return next(found, None) if (self.path / "scheduler.pt").exists() else None
 
-    def damage(self) -> str | None:
-        """What is wrong with it, or None if it is whole."""
+    def damage(self, *, read: bool = True) -> str | None:
+        """What is wrong with it, or None if it is whole. Without `read`, the files' sizes stand for their contents."""
         manifest = self.manifest
         if not manifest:
             if not _read(self.state_file):
@@ -75,15 +80,27 @@ class Checkpoint:
                 return f"{name} is missing"
             if file.stat().st_size != size:
                 return f"{name} has {file.stat().st_size:,} bytes instead of {size:,}"
+        for name, checksum in self._checksums(manifest["files"] if read else []).items():
+            if checksum != manifest["checksums"].get(name):
+                return f"{name} no longer holds what was written"
         return None
 
     def seal(self, run_id: str) -> None:
         """Flush the files to the disk, and then list them in the manifest."""
-        files = [file for file in sorted(self.path.rglob("*")) if file.name != MANIFEST]
-        for file in files:
-            flush(file)
-        sizes = {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files if file.is_file()}
-        write_text(self.path / MANIFEST, json.dumps({"run_id": run_id, "files": sizes}, indent=2))
+        paths = [path for path in sorted(self.path.rglob("*")) if path.name != MANIFEST]
+        self._list(paths, {"run_id": run_id, "files": {}, "checksums": {}})
+
+    def replace_files(self, drafts: dict[str, Path]) -> None:
+        """Move each draft in under its name. The manifest leaves those out meanwhile, so a kill spoils nothing."""
+        if manifest := self.manifest:
+            manifest["files"] = {name: size for name, size in manifest["files"].items() if name not in drafts}
+            self._list([], manifest)
+        for name, draft in drafts.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            flush(draft)
+            draft.replace(self.path / name)
+        if manifest:
+            self._list([self.path / name for name in drafts], manifest)
 
     def discard(self) -> None:
         """Delete what the run wrote. The manifest goes last, so an interrupted deletion is finished later."""
@@ -92,6 +109,18 @@ class Checkpoint:
             if file.relative_to(self.path).as_posix() in listed:
                 file.unlink()
         delete_matching(self.path, [*MODEL_FILES, *TRAINER_FILES, MANIFEST])
+
+    def _list(self, paths: list[Path], manifest: dict[str, Any]) -> None:
+        """Write `manifest`, with the files among `paths` added."""
+        for path in paths:
+            flush(path)
+        sizes = {path.relative_to(self.path).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+        listed = {"files": manifest["files"] | sizes, "checksums": manifest["checksums"] | self._checksums(sizes)}
+        write_text(self.path / MANIFEST, json.dumps(manifest | listed, indent=2))
+
+    def _checksums(self, names: Collection[str]) -> dict[str, str]:
+        with ThreadPoolExecutor() as pool:
+            return dict(zip(names, pool.map(_checksum, (self.path / name for name in names)), strict=True))
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
@@ -124,7 +153,7 @@ def surplus(folder: Path, newest: Checkpoint, limit: int | None, best: str | Non
     earlier = [c for c in list_checkpoints(folder) if c.step < newest.step and c.run_id == run_id]
     others = [c for c in earlier if best is None or c.path.resolve() != Path(best).resolve()]
     room = max(0, limit - 1 - (len(earlier) - len(others)))
-    return sorted(others, key=lambda c: c.damage() is not None)[room:]
+    return sorted(others, key=lambda c: c.damage(read=False) is not None)[room:]
 
 
 def delete_matching(folder: Path, patterns: Iterable[str]) -> None:
@@ -143,8 +172,14 @@ def _move_if_absent(source: str, target: str) -> None:
         shutil.move(source, target)
 
 
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        saved = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
+    return saved if isinstance(saved, dict) else {}

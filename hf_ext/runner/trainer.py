@@ -140,11 +140,6 @@ class RunTrainer(Trainer):
         if saves and step != self._saved_step and (stop or due or best or self.control.should_training_stop):
             self._save_checkpoint(model, trial)
             self.control = self.callback_handler.on_save(self.args, state, self.control)
-        if step == self._saved_step and self.args.should_save:
-            # SavePeftModelCallback may have mended a file.
-            checkpoint = Checkpoint(self.claim.folder.path / f"checkpoint-{step}")
-            if checkpoint.damage():
-                checkpoint.seal(checkpoint.run_id)
         if stop:
             saved = f"Saved step {step}. Run the same command again to go on."
             raise Stopped(int(stop), saved if saves else 'Nothing was saved, because save_strategy is "no".')

@@ -97,7 +97,7 @@ def _abandon(checkpoint: Checkpoint, error: Exception) -> str:
     staged = Checkpoint(folder / STAGING / checkpoint.path.name)
     if not staged.manifest:
         shutil.rmtree(staged.path.parent, ignore_errors=True)
-    last = next((c.path.name for c in list_checkpoints(folder) if c.damage() is None), None)
+    last = next((c.path.name for c in list_checkpoints(folder) if c.damage(read=False) is None), None)
     return (
         f"Could not write {checkpoint.path}: {error}. The disk had {free:,} MB free. "
         f"{f'{last} is whole' if last else 'There is no earlier checkpoint'}. If the disk is full, make room and "

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -61,13 +62,15 @@ def test_stream_resumes_past_its_first_pass(base, chat_file, tmp_path):
     assert_same_weights(tmp_path / "a/final", tmp_path / "b/final")
 
 
-@pytest.mark.parametrize("harm", ["delete", "empty", "halve"])
+@pytest.mark.parametrize("harm", ["delete", "empty", "halve", "zero a byte"])
 def test_harm_to_any_one_file_loses_only_that_checkpoint(stopped, harm):
     run_id, files = read(stopped / "run.json")["run_id"], snapshot(stopped / "checkpoint-10")
     assert {"optimizer.pt", "adapter_model.safetensors", "rng_state.pth", "manifest.json"} <= files.keys()
     for name, content in files.items():
         file = stopped / "checkpoint-10" / name
-        file.unlink() if harm == "delete" else file.write_bytes(content[: len(content) // 2 * (harm == "halve")])
+        head, tail = content[: len(content) // 2], content[len(content) // 2 :]
+        harmed = {"empty": b"", "halve": head, "zero a byte": head + re.sub(rb"[^\0]", b"\0", tail, count=1)}
+        file.unlink() if harm == "delete" else file.write_bytes(harmed[harm])
         assert newest_whole(list_checkpoints(stopped)).step == 9, name
         assert Checkpoint(file.parent).run_id == run_id, name
         file.write_bytes(content)
@@ -76,7 +79,8 @@ def test_harm_to_any_one_file_loses_only_that_checkpoint(stopped, harm):
 
 @pytest.mark.parametrize("name", ["optimizer.pt", "manifest.json"])
 def test_damaged_checkpoint_is_passed_over_with_a_line(base, straight, stopped, name):
-    (stopped / "checkpoint-10" / name).write_bytes(b"{")
+    file = stopped / "checkpoint-10" / name
+    file.write_bytes(bytes(file.stat().st_size))  # what a power cut can leave
     output = run(base | {"output_dir": stopped}).ok().output
     assert f"Passing over {stopped}/checkpoint-10: {name}" in output
     assert_same_weights(stopped / "final", straight / "final")

@@ -88,6 +88,19 @@ def test_commit_that_was_killed_while_replacing_a_checkpoint_is_finished_later(t
     assert snapshot(tmp_path) == whole
 
 
+def test_checkpoint_is_whole_at_every_moment_while_one_of_its_files_is_replaced(tmp_path, monkeypatch):
+    checkpoint, draft, replace, found = Checkpoint(tmp_path / "checkpoint-1"), tmp_path / "draft", os.replace, []
+    checkpoint.path.mkdir()
+    (checkpoint.path / "weights").write_text("old")
+    checkpoint.seal("run")
+    draft.write_text("new")
+    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), found.append(checkpoint.damage())))
+    checkpoint.replace_files({"weights": draft})
+    assert found == [None] * 3
+    (checkpoint.path / "weights").write_text("old")
+    assert checkpoint.damage() == "weights no longer holds what was written"
+
+
 @pytest.mark.parametrize("kinds", [("Trainer", "TrainingArguments"), ("SFTTrainer", "SFTConfig")])
 def test_no_file_holds_the_hub_token(tmp_path, kinds):
     kind, config = (getattr(hf_ext, name) for name in kinds)
