@@ -43,7 +43,8 @@ def flags(settings):
 
 def run(settings, *faults, ranks=1, cwd=None, env=None, recipe=None, gpu=False):
     """Each of `faults` is called in the new processes before the run. Like a launcher, this ends survivors."""
-    env = {**os.environ, "COLUMNS": "80", **(env or {})}
+    # So wide that no line is wrapped, however long the paths in it.
+    env = {**os.environ, "COLUMNS": "10000", **(env or {})}
     argv = [*([recipe] if recipe else []), *flags(settings if gpu else {**settings, "use_cpu": True})]
     if gpu:  # CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn")

@@ -36,7 +36,7 @@ def test_tensorboard_has_one_curve_for_a_resumed_run(base, straight, stopped):
 
 
 def test_piped_output_is_the_plan_plain_progress_lines_and_the_result(base, tmp_path):
-    lines = run(base, cwd=tmp_path).ok().output.splitlines()
+    lines = run(base, cwd=tmp_path, env={"COLUMNS": "80"}).ok().output.splitlines()
     assert (tmp_path / "outputs/run/final").is_dir()
     steps = [line for line in lines if line.startswith("step")]
     assert len(steps) == 10
