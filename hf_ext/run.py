@@ -25,7 +25,8 @@ def run(recipe: Recipe, signals: Signals) -> None:
     tokenizer, data = prepare(recipe)  # Before the process group starts, so that no rank can time out waiting.
     with open_folder(recipe, data) as claim:
         if claim.record.trained:
-            say(f"{claim.folder.path} is already trained. To train it again, pass --overwrite_output_dir.")
+            advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
+            say(f"{claim.folder.path} is already trained.{advice}")
         else:
             args = run_arguments(recipe, claim, data)
             tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}

@@ -17,6 +17,8 @@ def atomic(path: str | Path) -> Iterator[Path]:
     draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(draft)
+    if old.exists() and not path.exists():  # A kill fell between the two renames.
+        old.rename(path)
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:

@@ -2,12 +2,13 @@
 
 import json
 import re
+import zlib
 from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from hf_ext.outputs.atomic import write_text
+from hf_ext.outputs.atomic import atomic
 from hf_ext.outputs.folder import OutputFolder
 
 RESULTS = {
@@ -34,11 +35,25 @@ model.base_model.model.generation_config = GenerationConfig.from_pretrained(path
 
 
 def write_card(output_dir: str | Path) -> None:
-    """Write README.md in `final/` and, if it exists, `merged/`, from the run's recipe and metrics."""
+    """Write README.md in `final/` and, if it exists, `merged/`, unless the user has edited it."""
     run = OutputFolder(output_dir)
     for folder in (run.final, run.merged):
-        if folder.is_dir():
-            write_text(folder / "README.md", _card(run, merged=folder == run.merged))
+        path = folder / "README.md"
+        if folder.is_dir() and not _is_edited(path):
+            card = _card(run, merged=folder == run.merged).encode()
+            with atomic(path) as draft:
+                draft.write_bytes(card + _last_line(card))
+
+
+def _last_line(card: bytes) -> bytes:
+    return b"<!-- hf_ext keeps this card up to date until you edit it. %08x -->\n" % zlib.crc32(card)
+
+
+def _is_edited(path: Path) -> bool:
+    if not path.exists():
+        return False
+    *card, last = path.read_bytes().splitlines(keepends=True) or [b""]
+    return last != _last_line(b"".join(card))
 
 
 def _card(run: OutputFolder, merged: bool) -> str:

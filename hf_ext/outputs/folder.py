@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,8 @@ class RunRecord:
     stock_reason: str | None = None
     trained: bool = False  # final/ and metrics.json are complete
     merged_with: str | None = None  # the merge_base of the last merge
-    pushed_to: list[str] = field(default_factory=list)  # the repos that hold the present final/ and merged/
+    pushed_to: dict[str, str] = field(default_factory=dict)  # for a repo, "final" or "merged" if it holds that as it is
+    overwriting: bool = False  # a command with overwrite_output_dir began this run, and has yet to reach its end
 
 
 class OutputFolder:
@@ -58,6 +59,13 @@ class OutputFolder:
     def write_run(self, record: RunRecord) -> None:
         write_json(self.run, asdict(record))
 
+    def update_run(self, **changes: Any) -> None:
+        self.write_run(replace(self.read_run(), **changes))
+
+    def require_final(self) -> None:
+        if not self.final.is_dir():
+            raise UserError(f"{self.path} has no final/: its training has not finished. Run its recipe again.")
+
     def read_recipe(self) -> dict[str, Any]:
         return self._read(self.recipe)
 
@@ -65,7 +73,7 @@ class OutputFolder:
         write_json(self.recipe, settings)
 
     def read_metrics(self) -> dict[str, Any]:
-        """Empty until the first evaluation."""
+        """Empty until training has ended."""
         return self._read(self.metrics) if self.metrics.exists() else {}
 
     def update_metrics(self, values: dict[str, Any]) -> None:

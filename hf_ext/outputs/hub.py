@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -139,16 +140,22 @@ def push(
             if repo_id
             else f"{run.path} names no Hub repo. Give one with --hub_model_id user/model."
         )
-    if repo_id and not (bare or run.final.is_dir()):
-        raise UserError(f"{run.path} has no final/: its training has not finished. Run its recipe again.")
+    if repo_id and not bare:
+        run.require_final()
     if merged_repo_id and not run.merged.is_dir():
         raise UserError(f"{run.path} has no merged/. Write it with: hf-ext merge {shlex.quote(str(run.path))}")
     wanted = [(run.path if bare else run.final, repo_id), (run.merged, merged_repo_id)]
     uploads = [(folder, Repo(name, private, max_retries, token)) for folder, name in wanted if name]
-    try:
-        return [repo.upload(folder, "Upload the trained model") for folder, repo in uploads]
-    except RunError as error:
-        raise RunError(f"{error}\n{retry_advice(run.path, repo_id, merged_repo_id, private)}") from None
+    addresses = []
+    for folder, repo in uploads:
+        try:
+            addresses.append(repo.upload(folder, "Upload the trained model"))
+        except RunError as error:
+            raise RunError(f"{error}\n{retry_advice(run.path, repo_id, merged_repo_id, private)}") from None
+        if not bare:
+            with suppress(OSError):  # A folder that is read-only can still be pushed.
+                run.update_run(pushed_to=run.read_run().pushed_to | {repo.id: folder.name})
+    return addresses
 
 
 def retry_advice(folder: Path, repo_id: str | None, merged_repo_id: str | None, private: bool) -> str:

@@ -40,7 +40,7 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
     """
     run = OutputFolder(output_dir)
     arguments = model_arguments(run)
-    base = base or run.read_recipe().get("merge_base", "dequantized")
+    base = asked = base or run.read_recipe().get("merge_base", "dequantized")
     if arguments.finetune_type == "full":
         raise UserError(f"{run.path} has no adapter to merge: {run.final} is already a whole model.")
     if base not in ("dequantized", "original"):
@@ -68,6 +68,9 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
                 expected = _write(load_adapted(run, tokenizer, **options), tokenizer, draft, dtype, probe)
                 _free_gpu_memory()
                 loss = _check(load_whole(draft, arguments), probe, expected, rows)
+                # merged/ is about to change, so no repo holds it, and a kill from here on leaves the merge owed.
+                pushed = {repo: held for repo, held in run.read_run().pushed_to.items() if held != run.merged.name}
+                run.update_run(merged_with=None, pushed_to=pushed)
             break
         except _Diverged as fault:
             faults.append(str(fault))
@@ -80,6 +83,7 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
     if loss is not None and (own := run.read_metrics().get("eval_loss")) is not None:
         say(f"Held-out loss: {own:.4f} with the adapter, {loss:.4f} merged into the {base} base.")
     write_card(run.path)
+    run.update_run(merged_with=asked)
     return run.merged
 
 

@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from hf_ext.errors import RunError, UserError
+from hf_ext.errors import RunError
 from hf_ext.model.precision import NAMES
 from hf_ext.model.pretrained import load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
@@ -31,8 +31,7 @@ def load_trained(output_dir: str | Path) -> tuple[Any, Any]:
 def model_arguments(run: OutputFolder) -> ModelArguments:
     """Those of a finished run. Unlike a whole recipe, they hold on a machine that lacks the data."""
     settings = run.read_recipe()
-    if not run.final.is_dir():
-        raise UserError(f"{run.path} has no final/: its training has not finished. Run its recipe again.")
+    run.require_final()
     return ModelArguments(**{key.name: settings[key.name] for key in fields(ModelArguments) if key.name in settings})
 
 
@@ -62,7 +61,11 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
 
 def load_whole(folder: Path, model: ModelArguments) -> Any:
     loaded, found = AutoModelForCausalLM.from_pretrained(
-        folder, device_map=_device_map(), trust_remote_code=model.trust_remote_code, output_loading_info=True, use_kernels=False
+        folder,
+        device_map=_device_map(),
+        trust_remote_code=model.trust_remote_code,
+        output_loading_info=True,
+        use_kernels=False,
     )
     if found["missing_keys"]:  # transformers would draw them at random.
         raise RunError(f"{folder} lacks {min(found['missing_keys'])}, so it does not hold the trained model.")

@@ -5,13 +5,14 @@ import gc
 import torch
 import torch.distributed as dist
 
-from hf_ext.console import is_rank_zero
+from hf_ext.console import is_rank_zero, say
 from hf_ext.outputs.card import write_card
+from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.hub import push
 from hf_ext.outputs.merge import merge
 from hf_ext.outputs.report import write_report
 from hf_ext.outputs.report.samples import never_fatal
-from hf_ext.recipe import Recipe
+from hf_ext.recipe import Recipe, RunArguments
 from hf_ext.runner.ownership import Claim
 from hf_ext.runner.summary import say_result
 
@@ -23,25 +24,26 @@ def deliver(recipe: Recipe, claim: Claim) -> None:
         dist.destroy_process_group()
     if not is_rank_zero():
         return
-    run, folder, record = recipe.run, claim.folder, claim.record
+    run, folder = recipe.run, claim.folder
     write_card(folder.path)
     try:
-        if run.merge and not (folder.merged.exists() and record.merged_with == run.merge_base):
+        if run.merge and not (folder.merged.exists() and claim.record.merged_with == run.merge_base):
             gc.collect()  # The trainer and its callbacks refer to each other, and hold the model.
             torch.cuda.empty_cache()
-            record.pushed_to = [repo for repo in record.pushed_to if repo != run.hub_merged_model_id]
-            folder.write_run(record)
             merge(folder.path)
-            record.merged_with = run.merge_base
-            folder.write_run(record)
     finally:
         with never_fatal("report"):
             write_report([folder.path])
-    addresses = []
-    repos = [run.hub_model_id, run.hub_merged_model_id] if run.push_to_hub else []
-    owed = [None if repo in record.pushed_to else repo for repo in repos]
-    if any(owed):
-        addresses = push(folder.path, *owed, token=run.hub_token)
-        record.pushed_to += filter(None, owed)
-        folder.write_run(record)
+    addresses = _push_what_is_owed(run, folder) if run.push_to_hub else []
+    folder.update_run(overwriting=False)
     say_result(recipe, folder, addresses)
+
+
+def _push_what_is_owed(run: RunArguments, folder: OutputFolder) -> list[str]:
+    pushed = folder.read_run().pushed_to
+    owed = {folder.final: run.hub_model_id, folder.merged: run.hub_merged_model_id}
+    for model, repo in owed.items():
+        if repo and pushed.get(repo) == model.name:
+            say(f"{model} is already in {repo}. To upload it again, use hf-ext push.")
+            owed[model] = None
+    return push(folder.path, *owed.values(), token=run.hub_token) if any(owed.values()) else []

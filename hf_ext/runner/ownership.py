@@ -48,8 +48,12 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
         )
     if folder.run.exists():
         commit_staged(folder.path)
-    goes_on = _has_progress(folder) and not recipe.run.overwrite_output_dir
-    if goes_on and (found := _differences(folder, recipe, record)):
+    overwrites, goes_on = recipe.run.overwrite_output_dir, _has_progress(folder)
+    if goes_on and overwrites:
+        # An interrupted command is given again, flag and all, and must not discard its own work.
+        if goes_on := folder.read_run().overwriting and not _differences(folder, recipe, record):
+            say(f"{folder.path} holds this command's own unfinished run, which goes on. To start afresh, delete it.")
+    elif goes_on and (found := _differences(folder, recipe, record)):
         raise refusal(folder.path, found, _WAYS_OUT)
 
     checkpoint = None
@@ -67,6 +71,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
             say(f"{folder.path} has no whole checkpoint, so training starts from the beginning.")
     if folder.run.exists() and not goes_on:
         _discard(folder, recipe)
+    record = replace(record, overwriting=overwrites)
     folder.write_run(record)
     folder.write_recipe(recipe.settings)
     return Claim(folder, record, checkpoint.path if checkpoint else None)
@@ -145,7 +150,7 @@ def _discard(folder: OutputFolder, recipe: Recipe) -> None:
         source = recipe.settings.get(key)
         if source and any(_is_inside(source, path) or _is_inside(path, source) for path in doomed):
             raise UserError(f"overwrite_output_dir would delete {source}, the {key}. Choose another output_dir.")
-    folder.write_run(replace(earlier, trained=False))
+    folder.write_run(replace(earlier, trained=False, overwriting=False))
     for checkpoint in checkpoints:
         checkpoint.discard()
     for model in (folder.final, folder.merged):

@@ -19,7 +19,7 @@ _HARMLESS = PLAN_KEYS | {
     *["cache_dir", "dataset_num_proc", "trust_remote_code", "per_device_eval_batch_size", "skip_memory_metrics"],
     *["include_num_input_tokens_seen", "torch_empty_cache_steps", "use_cpu", "debug"],
 }
-_EVALUATION_TIMES = {"eval_strategy", "eval_steps", "eval_delay"}
+_EVALUATION_TIMES = {"eval_strategy", "eval_steps", "eval_delay", "eval_on_start"}
 _DATA_PATHS = {"dataset", "eval_dataset"}
 
 

@@ -41,3 +41,13 @@ def test_the_users_text_stays_text(tmp_path, model_dir, chat_file):
     html = MarkdownIt().enable("table").render(ModelCard.load(run.final / "README.md").text)
     assert "<td>&lt;img src=x&gt; | *a*.jsonl</td>" in html
     assert "<img" not in html and "<script" not in html
+
+
+def test_a_card_that_the_user_has_edited_is_kept(tmp_path, model_dir, chat_file):
+    run, _, _ = finished_run(tmp_path, model_dir, chat_file)
+    card = run.final / "README.md"
+    written = card.read_text()
+    for edited in (written.replace("## Use", "## Licence\n\nMIT\n\n## Use"), written + "Thanks.\n", ""):
+        card.write_text(edited)
+        write_card(run.path)
+        assert card.read_text() == edited

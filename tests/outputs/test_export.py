@@ -127,3 +127,10 @@ def test_the_draft_of_a_killed_writer_is_cleared(tmp_path):
         (draft / "whole").touch()
         assert not (tmp_path / "final").exists()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["final", "whole"]
+
+
+def test_the_users_files_survive_a_kill_between_the_two_renames(tmp_path):
+    (tmp_path / ".final.old").mkdir()
+    (tmp_path / ".final.old" / "model.gguf").write_text("mine")
+    export(tiny_model(), tmp_path / "final")
+    assert (tmp_path / "final" / "model.gguf").read_text() == "mine"

@@ -10,6 +10,7 @@ from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import load_recipe
 from hf_ext.runner.ownership import claim_folder
+from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, checkpoints, flags, read, run, snapshot
 
 
@@ -103,6 +104,18 @@ def test_foreign_checkpoint_is_an_error_and_nothing_is_deleted(base, stopped):
     assert result.status == 2
     assert "checkpoint-700" in result.output
     assert snapshot(stopped) == before
+
+
+def test_interrupted_command_with_overwrite_goes_on_with_its_own_run_and_discards_any_other(base, straight, stopped):
+    settings, ids = base | {"output_dir": stopped, "overwrite_output_dir": True}, [read(stopped / "run.json")["run_id"]]
+    for changes, step in (({}, 1), ({"seed": 1}, 1), ({}, 5)):
+        assert run(settings | changes, Signal(step=step)).status == 143
+        ids.append(read(stopped / "run.json")["run_id"])
+    assert len(set(ids)) == 4
+    assert f"resuming from {stopped}/checkpoint-5" in run(settings).ok().output
+    assert_same_weights(stopped / "final", straight / "final")
+    assert run(settings, Signal(step=1)).status == 143
+    assert checkpoints(stopped) == [1]
 
 
 def test_overwrite_and_rotation_delete_only_what_the_run_wrote(base, straight, finished):

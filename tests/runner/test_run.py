@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from hf_ext.outputs.merge import merge
 from tests.hub import TOKEN, hub  # noqa: F401
 from tests.runner.faults import NoSpaceForLogs, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, snapshot
@@ -108,7 +109,19 @@ def test_failed_push_leaves_all_output_whole_and_the_same_command_completes_it_o
     assert "already trained" in run(settings, env=hub.environment).ok().output
     assert hub.repos["me/model"].files == snapshot(tmp_path / "final")
     hub.fail("commit", 500)
+    assert "is already in me/model" in run(settings, env=hub.environment).ok().output
+
+
+def test_the_same_command_pushes_whatever_a_repo_does_not_hold(base, hub, finished):  # noqa: F811
+    settings = base | {"output_dir": finished, "merge": True, "push_to_hub": True, "hub_token": TOKEN}
+    run(settings | {"hub_model_id": "me/model"}, env=hub.environment).ok()
+    settings |= {"hub_merged_model_id": "me/model"}
     run(settings, env=hub.environment).ok()
+    assert hub.repos["me/model"].files == snapshot(finished / "merged")
+    assert read(finished / "run.json")["pushed_to"] == {"me/model": "merged"}
+    merge(finished)
+    assert read(finished / "run.json")["pushed_to"] == {}
+    assert "Pushed" in run(settings, env=hub.environment).ok().output
 
 
 def test_refused_token_stops_the_run_before_training(base, hub, tmp_path):  # noqa: F811
