@@ -6,6 +6,7 @@ import time
 
 from hf_ext.console import is_rank_zero, say
 from hf_ext.errors import RunError
+from hf_ext.launcher import follow_launcher
 from hf_ext.recipe import Recipe, load_recipe
 from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.quiet import importing, quiet_libraries
@@ -42,11 +43,11 @@ def main(argv: list[str] | None = None) -> int:
     signals = Signals()
     try:
         with signals.handled():
+            follow_launcher(lambda: signals.deferring)
             with importing():
                 recipe = load_recipe(argv)
                 refuse_other_settings(recipe)
-                from hf_ext.engines import follow_launcher, relaunch_if_needed
-            follow_launcher()
+                from hf_ext.engines import relaunch_if_needed
             if (status := relaunch_if_needed(recipe, argv)) is not None:
                 return status
             with quiet_libraries(verbose=recipe.training.get("log_level", "passive") in ("debug", "info", "warning")):

@@ -2,7 +2,7 @@
 
 from hf_ext.engines.arguments import examples_per_step, machine_settings, optimizer_override, training_arguments
 from hf_ext.engines.devices import adapt_to_launcher, describe_devices, engine_name, find_device, join_ranks
-from hf_ext.engines.launch import follow_launcher, relaunch_if_needed
+from hf_ext.engines.launch import relaunch_if_needed
 from hf_ext.engines.zero import deepspeed_file
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "engine_name",
     "examples_per_step",
     "find_device",
-    "follow_launcher",
     "join_ranks",
     "machine_settings",
     "optimizer_override",

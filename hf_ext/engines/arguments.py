@@ -14,9 +14,9 @@ import hf_ext
 from hf_ext.console import say
 from hf_ext.engines.devices import find_device, join_ranks
 from hf_ext.engines.fsdp import allow_fsdp_on_cpu, set_up_fsdp
-from hf_ext.engines.launch import is_launched
 from hf_ext.engines.zero import read_deepspeed, reconcile, stated_precision
 from hf_ext.errors import UserError
+from hf_ext.launcher import is_launched
 from hf_ext.model.precision import choose_precision
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import import_bitsandbytes_offline

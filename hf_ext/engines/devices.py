@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hf_ext.engines.launch import is_launched, refuse_lone_ranks
+from hf_ext.engines.launch import refuse_lone_ranks
 from hf_ext.engines.zero import deepspeed_file
 from hf_ext.errors import UserError
+from hf_ext.launcher import is_launched
 from hf_ext.ranks import gather
 
 LONGEST_PREPARATION = timedelta(days=1)

@@ -1,31 +1,22 @@
-"""Start one process on each GPU, and tie each rank's life to its launcher's."""
+"""Start one process on each GPU, and refuse copies that would each train alone."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
 
-import psutil
 import torch
 
 from hf_ext.errors import UserError
+from hf_ext.launcher import OWN_LAUNCHER, is_launched
 from hf_ext.recipe.arguments import Recipe
 
-# A rank that was told to stop has this long to end its step and save.
-SECONDS_TO_STOP = 600.0
 # After one rank has failed, the others may be waiting for it in a collective.
 SECONDS_AFTER_FAILURE = 20.0
-_OWN_LAUNCHER = "HF_EXT_LAUNCHER_PID"
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-
-
-def is_launched() -> bool:
-    """Whether a launcher started this process as a rank."""
-    return int(os.environ.get("LOCAL_RANK", "-1")) >= 0
 
 
 def refuse_lone_ranks() -> None:
@@ -64,7 +55,7 @@ def launch(command: Sequence[str], processes: int) -> int:
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),
-        _OWN_LAUNCHER: str(os.getpid()),
+        OWN_LAUNCHER: str(os.getpid()),
     }
     # In sessions of their own, the ranks get a Ctrl-C once, from here, and not from the terminal as well.
     ranks = [
@@ -100,29 +91,3 @@ def _wait_for(ranks: list[subprocess.Popen[bytes]]) -> int:
             break
         time.sleep(0.1)
     return status if status >= 0 else 1
-
-
-def follow_launcher() -> None:
-    """When the launcher dies, stop this rank as SIGTERM does, and kill it if that does not end it. Call it early."""
-    if not is_launched() or not {"TORCHELASTIC_RUN_ID", "CROSS_RANK", _OWN_LAUNCHER} & set(os.environ):
-        return
-    chain = [psutil.Process()]
-    parent = chain[0].parent()
-    if parent is not None and "deepspeed.launcher.launch" in parent.cmdline():
-        # The `deepspeed` command starts a second launcher, which goes on when the first is killed.
-        chain.append(parent)
-    parents = [process.ppid() for process in chain]
-    if len(chain) == 1 and _OWN_LAUNCHER in os.environ:
-        parents = [int(os.environ[_OWN_LAUNCHER])]
-
-    def watch() -> None:
-        try:
-            while [process.ppid() for process in chain] == parents:
-                time.sleep(0.5)
-        except psutil.NoSuchProcess:
-            pass
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(SECONDS_TO_STOP)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, name="follow-launcher", daemon=True).start()

@@ -22,7 +22,7 @@ class Signals:
     def __init__(self) -> None:
         self.received = 0  # the number of the signal that is waiting for the step to end
         self._received_at = 0.0
-        self._deferring = False
+        self.deferring = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -35,17 +35,17 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        self._deferring = True
+        self.deferring = True
         try:
             yield
         finally:
-            self._deferring = False
+            self.deferring = False
         if self.received:
             raise Stopped(self.received)
 
     def _handle(self, number: int, frame: object) -> None:
         insisted = number == self.received == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
-        if insisted or not self._deferring:
+        if insisted or not self.deferring:
             raise Stopped(number)
         if not self.received:
             self.received, self._received_at = number, time.monotonic()

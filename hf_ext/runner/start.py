@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,6 +29,7 @@ from hf_ext.runner.resume import refuse_other_engine, saved_plan
 from hf_ext.runner.signals import Signals
 from hf_ext.runner.trainer import RunTrainer
 
+SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a file was absent.
 _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed")
 
 
@@ -52,7 +54,11 @@ def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
                     _check_repos(recipe)
                     if "wandb" in recipe.training["report_to"]:
                         held.callback(_start_wandb(recipe, claim).finish)
-        yield from_rank_zero(claim)
+        claim = from_rank_zero(claim)
+        if recipe.training.get("save_strategy") != "no":
+            with failing_together("The output folder"):
+                _require_shared(claim)
+        yield claim
 
 
 def run_arguments(recipe: Recipe, claim: Claim, data: PreparedData) -> Any:
@@ -117,6 +123,21 @@ def _callbacks(recipe: Recipe) -> Iterator[TrainerCallback]:
         yield HubPushCallback(
             run.hub_model_id, run.hub_private_repo, run.hub_max_retries, token=run.hub_token, push_at_end=False
         )
+
+
+def _require_shared(claim: Claim) -> None:
+    """A checkpoint that is spread over the nodes' own disks would look whole, and could not be resumed."""
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while time.monotonic() < deadline:
+        with suppress(UserError, OSError):
+            if claim.folder.read_run().run_id == claim.record.run_id:
+                return
+        time.sleep(0.5)
+    raise UserError(
+        f"Rank {os.environ.get('RANK')} on {platform.node()} does not see rank 0's {claim.folder.path}, so its "
+        "checkpoints could not be resumed. Put output_dir on a file system that all nodes share, "
+        'or set save_strategy to "no".'
+    )
 
 
 def _check_repos(recipe: Recipe) -> None:

@@ -60,7 +60,7 @@ time.sleep(600)
     assert len(list(tmp_path.glob("*.stopped"))) == 2
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", "own"])
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "own"])
 def test_ranks_do_not_outlive_a_killed_launcher(launcher, tmp_path):
     if launcher == "own":
         rank = [sys.executable, "-m", "tests.engines.waiting_rank", str(tmp_path)]

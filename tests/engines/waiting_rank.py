@@ -1,13 +1,21 @@
-"""A rank that says that it is ready, and then waits for its launcher to be killed."""
+"""A run that says that it has started, and then hangs, deaf to SIGTERM, where it would import the libraries."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
 
-from hf_ext.engines import follow_launcher
+from hf_ext import run
+
+
+def hang(argv):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Path(argv[-1], os.environ["RANK"]).touch()
+    time.sleep(600)
+
 
 if __name__ == "__main__":
-    follow_launcher()
-    Path(sys.argv[-1], os.environ["RANK"]).touch()
-    time.sleep(600)
+    assert "torch" not in sys.modules
+    run.load_recipe = hang
+    run.main()

@@ -120,6 +120,17 @@ class SlowWriter(Fault):
         trainer.RunTrainer._save_rng_state = lambda *arguments: (time.sleep(0.5), write(*arguments))
 
 
+@dataclass
+class OwnDisk(Fault):
+    """This rank's relative paths lead to `folder`, as on a node that shares no file system."""
+
+    folder: str = ""
+
+    def install(self):
+        os.chdir(self.folder)
+        start.SECONDS_TO_APPEAR = 0.1
+
+
 class SaveIsDue(Fault):
     """For this rank, the 15 minutes are always up."""
 

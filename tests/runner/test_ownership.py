@@ -10,7 +10,7 @@ from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import load_recipe
 from hf_ext.runner.ownership import claim_folder
-from tests.runner.faults import Signal
+from tests.runner.faults import OwnDisk, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, flags, read, run, snapshot
 
 
@@ -95,6 +95,13 @@ def test_overwrite_does_not_delete_the_runs_own_input(claim, finished):
             output_dir=finished, overwrite_output_dir=True, adapter_name_or_path=finished / "final", lora_dropout=None
         )
     assert (finished / "final/adapter_model.safetensors").exists()
+
+
+def test_ranks_that_share_no_folder_are_refused_before_training(base, tmp_path):
+    (tmp_path / "node").mkdir()
+    result = run(base | {"output_dir": "out"}, OwnDisk(rank=1, folder=tmp_path / "node"), ranks=2, cwd=tmp_path)
+    assert result.statuses[0] == 2
+    assert "does not see rank 0's out" in result.output
 
 
 def test_foreign_checkpoint_is_an_error_and_nothing_is_deleted(base, stopped):
