@@ -9,10 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import BitsAndBytesConfig
 from transformers.monkey_patching import register_patch_mapping, unregister_patch_mapping
 
 from hf_ext.recipe.arguments import ModelArguments
+
+WEIGHTS_IN_CACHE = 2**16
 
 
 def quantization_config(model: ModelArguments, compute_dtype: torch.dtype) -> Any:
@@ -29,12 +32,43 @@ def quantization_config(model: ModelArguments, compute_dtype: torch.dtype) -> An
 
 @contextmanager
 def quantizable_layers() -> Iterator[None]:
-    """Build Falcon with nn.Linear. transformers quantizes no subclass of it, and would leave Falcon whole."""
+    """Load a model inside this if it is to be quantized."""
+    # transformers quantizes no subclass of nn.Linear, and would leave Falcon whole.
     register_patch_mapping({"FalconLinear": torch.nn.Linear}, overwrite=True)
     try:
-        yield
+        with _QuickNF4():
+            yield
     finally:
         unregister_patch_mapping(["FalconLinear"])
+
+
+class _QuickNF4(TorchFunctionMode):
+    """bitsandbytes' own NF4 codes and scales, bit for bit, without its binary search for each weight on a CPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.bitsandbytes.quantize_4bit.default and not kwargs:
+            weight, block, kind, storage = args
+            if weight.is_cpu and (kind, storage) == ("nf4", torch.uint8) and weight.numel() % block == 0:
+                return _nf4(weight.reshape(-1, block))
+        return func(*args, **(kwargs or {}))
+
+
+def _nf4(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    from bitsandbytes.functional import get_4bit_type
+
+    levels = get_4bit_type("nf4", "cpu")
+    bounds = ((levels[:-1] + levels[1:]) / 2).tolist()
+    packed, scales = [], []
+    for chunk in blocks.split(WEIGHTS_IN_CACHE // blocks.shape[1]):
+        chunk = chunk.float()
+        scales.append(chunk.abs().amax(1))
+        scaled = (chunk * (1 / scales[-1].clamp(min=1e-38))[:, None]).flatten()
+        # A weight's code is the number of bounds below it. Comparisons are vectorized only if they write floats.
+        codes, above = torch.zeros_like(scaled), torch.empty_like(scaled)
+        for bound in bounds:
+            codes += torch.gt(scaled, bound, out=above)
+        packed.append(codes[1::2].add(codes[::2], alpha=16).to(torch.uint8))
+    return torch.cat(packed)[:, None], torch.cat(scales)
 
 
 def keep_bias_in_fp32(layer: Any) -> None:

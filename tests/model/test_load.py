@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, T5Config
 
 from hf_ext.errors import RunError, UserError
-from hf_ext.model import empty_model, load_config, load_tokenizer, pretrained
+from hf_ext.model import empty_model, load_config, load_tokenizer, pretrained, quantize
 from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.recipe.arguments import ModelArguments
 from tests.model.build import IDS, load, logits, saved, train
@@ -152,3 +152,21 @@ def test_importing_bitsandbytes_asks_the_hub_for_nothing(monkeypatch):
     monkeypatch.setattr(httpx2.Client, "send", lambda *args, **kwargs: pytest.fail("a request was sent"))
     with pytest.raises((OSError, ValueError)):
         kernels.get_kernel("kernels-community/quantization-bitsandbytes", version=1, backend="cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(300, 512), (33, 7)])
+def test_nf4_on_a_cpu_equals_bitsandbytes_bit_for_bit(dtype, shape, monkeypatch):
+    quantize.import_bitsandbytes_offline()
+    from bitsandbytes.functional import get_4bit_type, quantize_nf4
+
+    torch.manual_seed(0)
+    weight, levels = torch.randn(shape).to(dtype), get_4bit_type("nf4", "cpu")
+    weight.view(-1)[:128] = 0  # a block of zeros, and one of the values that lie right between two levels
+    weight.view(-1)[64:80] = torch.cat([(levels[:-1] + levels[1:]) / 2, torch.ones(1)])
+    codes, state = quantize_nf4(weight)
+    if weight.numel() % 64 == 0:
+        monkeypatch.delattr(torch, "bucketize")  # the search that it must not fall back on
+    with quantize.quantizable_layers():
+        quick_codes, quick_state = quantize_nf4(weight)
+    torch.testing.assert_close((quick_codes, quick_state.absmax), (codes, state.absmax), rtol=0, atol=0)
