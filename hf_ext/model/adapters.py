@@ -1,5 +1,6 @@
 """Attach a new or an existing LoRA adapter."""
 
+import re
 from contextlib import nullcontext
 from difflib import get_close_matches
 from typing import Any
@@ -28,7 +29,7 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
         sharded_rows = zero3 and getattr(config, "trainable_token_indices", None)
         with as_if_unsharded(_read_by_peft(base, config), zero3) if sharded_rows else nullcontext():
             adapted = get_peft_model(base, config, revision=model.model_revision)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
         raise UserError(f"{key} does not suit {model.model_name_or_path}. {' '.join(str(error).split())}") from error
     if model.adapter_name_or_path and base.device.type != "meta":
@@ -52,10 +53,17 @@ def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
     rows = {name: token_ids for name in tables[: 1 if tied else 2] if token_ids and not _matches(name, whole)}
     # Tied tables trained apart would be tied again on loading, and one would overwrite the other.
     if keep_tied := tied and any(_matches(name, whole) for name in tables):
-        rows = {}
-    if isinstance(targets, list) and (clash := [name for name in tables if rows and _matches(name, targets)]):
+        # PEFT ties them only if it knows one by name, and "wte", for one, it does not.
+        rows, whole = {}, [*whole, *(name for name in tables if not _matches(name, whole))]
+    adapted = [n for n in tables if (_matches(n, targets) if isinstance(targets, list) else re.fullmatch(targets, n))]
+    if adapted and keep_tied:
         raise UserError(
-            f"lora_target_modules adapts {clash[0]}, whose rows for new or untrained tokens must be trained in full. "
+            f"lora_target_modules adapts {adapted[0]}, which lora_modules_to_save trains in full: the embedding and "
+            "the head are one matrix in this model. Leave it out of one of the two."
+        )
+    if adapted and rows:
+        raise UserError(
+            f"lora_target_modules adapts {adapted[0]}, whose rows for new or untrained tokens must be trained in full. "
             "Move it to lora_modules_to_save, or leave it out."
         )
     return LoraConfig(

@@ -55,10 +55,15 @@ def choose_precision(model: ModelArguments, rows: Iterable[Mapping[str, Any]], d
         torch.cuda.empty_cache()
 
 
+def kl_divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
+    """In nats a token, between log-probabilities [tokens, vocabulary]. Some models rule tokens out with -inf."""
+    return (exact.exp() * (exact - other)).where(exact != -torch.inf, 0).sum(-1).mean().item()
+
+
 def _first_faithful(predict: Callable[[torch.dtype], torch.Tensor], candidates: list[torch.dtype]) -> torch.dtype:
     exact = predict(torch.float32)
     for dtype in candidates:
-        divergence = (exact.exp() * (exact - predict(dtype))).where(exact != -torch.inf, 0).sum(-1).mean().item()
+        divergence = kl_divergence(exact, predict(dtype))
         if divergence <= LARGEST_DIVERGENCE:
             return dtype
         harm = f"would raise this model's loss by about {divergence:.2f}" if isfinite(divergence) else "overflows"

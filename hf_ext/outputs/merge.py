@@ -14,6 +14,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
+from hf_ext.model.precision import kl_divergence
 from hf_ext.model.pretrained import load_config
 from hf_ext.outputs.card import write_card
 from hf_ext.outputs.export import write_text_settings
@@ -155,7 +156,7 @@ def _rounded_at_random(exact: torch.Tensor, dtype: torch.dtype, generator: torch
 
 def _check(merged: Any, probe: list[int], expected: torch.Tensor, rows: list[Any]) -> float | None:
     """The held-out loss of the model as read back, once it predicts what the adapter did."""
-    divergence = (expected.exp() * (expected - predictions(merged, probe))).sum(-1).mean().item()
+    divergence = kl_divergence(expected, predictions(merged, probe))
     if not divergence <= LARGEST_DIVERGENCE:
         name = str(merged.dtype).removeprefix("torch.")
         raise _Diverged(f"in {name} its predictions are {divergence:.2f} nats a token from the adapter's")

@@ -90,3 +90,17 @@ def test_tied_embeddings_survive_training_merging_and_reloading(tmp_path, settin
     PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload().save_pretrained(tmp_path / "merged")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(logits(merged), logits(model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"lora_target_modules": ["lm_head"], "lora_modules_to_save": ["embed_tokens"]},
+        {"lora_target_modules": ["embed_tokens", "v_proj"], "lora_modules_to_save": ["lm_head"]},
+        {"lora_target_modules": ["v_proj", "q_proj"], "lora_modules_to_save": ["v_proj", "self_attn"]},
+        {"lora_target_modules": ".*embed_tokens", "added_tokens": ["<call>"]},
+    ],
+)
+def test_a_layer_that_would_be_both_adapted_and_trained_in_full_is_refused(tmp_path, keys):
+    with pytest.raises(UserError, match="lora_target_modules"):
+        load(saved(tiny_model(tie_word_embeddings=True), tmp_path), **keys)
