@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -145,15 +145,20 @@ def commit_staged(folder: Path) -> None:
     shutil.rmtree(folder / STAGING, ignore_errors=True)
 
 
-def surplus(folder: Path, newest: Checkpoint, limit: int | None, best: str | None) -> list[Checkpoint]:
-    """The earlier checkpoints of `newest`'s run that `limit` has no room for. The newest and the best always stay."""
+def surplus(newest: Checkpoint, limit: int | None, best: str | None, trusted: Container[int]) -> list[Checkpoint]:
+    """The earlier checkpoints of `newest`'s run that `limit` has no room for. The newest and the best always stay.
+
+    Damaged ones go first. Those of the `trusted` steps are not read to find out.
+    """
     if not limit or limit < 0:
         return []
     run_id = newest.run_id
-    earlier = [c for c in list_checkpoints(folder) if c.step < newest.step and c.run_id == run_id]
+    earlier = [c for c in list_checkpoints(newest.path.parent) if c.step < newest.step and c.run_id == run_id]
     others = [c for c in earlier if best is None or c.path.resolve() != Path(best).resolve()]
     room = max(0, limit - 1 - (len(earlier) - len(others)))
-    return sorted(others, key=lambda c: c.damage(read=False) is not None)[room:]
+    if not 0 < room < len(others):
+        return others[room:]
+    return sorted(others, key=lambda c: c.damage(read=c.step not in trusted) is not None)[room:]
 
 
 def delete_matching(folder: Path, patterns: Iterable[str]) -> None:
@@ -174,7 +179,7 @@ def _move_if_absent(source: str, target: str) -> None:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class SafeCheckpoints(transformers.Trainer):
     """`checkpoint-N` appears once every rank has written its part, and only then does an older one go."""
 
     _staging = False
+    _whole_steps: frozenset[int] = frozenset()  # whose checkpoints this trainer has written or loaded
 
     @property
     def run_state(self) -> dict[str, Any]:
@@ -35,7 +36,8 @@ class SafeCheckpoints(transformers.Trainer):
         folder = Path(self._get_output_dir(trial=trial))
         checkpoint = Checkpoint(folder / f"checkpoint-{self.state.global_step}")
         # A run that goes on from stock Trainer's checkpoint shares its empty identity, and so rotates those too.
-        self.run_state.setdefault("run_id", "" if getattr(self, "_initial_global_step", 0) else uuid.uuid4().hex[:12])
+        resumed_at = getattr(self, "_initial_global_step", 0)
+        self.run_state.setdefault("run_id", "" if resumed_at else uuid.uuid4().hex[:12])
         try:
             if self.args.should_save:
                 commit_staged(folder)
@@ -51,7 +53,9 @@ class SafeCheckpoints(transformers.Trainer):
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint.path))
         if self.args.should_save:
-            for old in surplus(folder, checkpoint, self.args.save_total_limit, self.state.best_model_checkpoint):
+            self._whole_steps |= {resumed_at, checkpoint.step}
+            limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+            for old in surplus(checkpoint, limit, best, self._whole_steps):
                 self.remove_checkpoint(old)
 
     def _commit(self, checkpoint: Checkpoint) -> None:
