@@ -6,6 +6,7 @@ python benchmarks/speed.py DATA_FOLDER [--unsloth PYTHON] [--only WORKLOAD ...]
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -96,7 +97,7 @@ class Worker:
 def sides_of(work, args):
     ours = [Side("hf_ext"), *(Side("hf_ext", max_memory_MB=size) for size in args.max_memory_MB)]
     sides = dict.fromkeys(ours + [Side("trl")] * args.defaults + work.peers)
-    wanted = [side for side in sides if any(word in str(side) for word in args.sides)]
+    wanted = [side for side in sides if any(re.search(pattern, str(side)) for pattern in args.sides)]
     return [side for side in wanted if side.library != "unsloth" or args.unsloth]
 
 
@@ -146,7 +147,9 @@ def main():
     parser.add_argument(
         "--only", nargs="+", choices=workloads, default=[name for name in workloads if name not in CPU_EXTRAS]
     )
-    parser.add_argument("--sides", nargs="+", default=[""], help="only the sides whose name holds one of these")
+    parser.add_argument(
+        "--sides", nargs="+", default=[""], help="only the sides whose name matches one of these patterns"
+    )
     parser.add_argument("--defaults", action="store_true", help="also run TRL as it comes; on a GPU it always runs")
     parser.add_argument("--max_memory_MB", nargs="+", type=int, default=[], help="also run hf_ext in these budgets")
     parser.add_argument("--planned_steps", type=int, default=2000, help="the run's length, of which the start is timed")

@@ -68,7 +68,7 @@ def conversation_from(messages: list[Message], system: Any, tools: Any, wrap_too
         messages = [{"role": "system", "content": system}, *messages]
     answers = []
     for index, message in enumerate(messages):
-        weight = message.pop("weight", 1)
+        weight = message.pop("weight", message.pop("train", 1))  # Axolotl writes train: false
         if weight not in (0, 1, "0", "1"):
             raise RowError(f"message {index + 1} has the weight {weight!r}. Use 1 to train on it, or 0 not to.")
         if message["role"] == "assistant" and int(weight) and ("tool_calls" in message or message["content"].strip()):
@@ -99,7 +99,14 @@ def _message(entry: Any, what: str) -> Message:
         if message["role"] != "assistant":
             raise RowError(f"{what} has tool calls, which only the assistant can make.")
         message["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
-    elif "content" not in fields and set(message) - {"role", "weight", "name", "tool_call_id", "reasoning_content"}:
+    elif "content" not in fields and set(message) - {
+        "role",
+        "weight",
+        "train",
+        "name",
+        "tool_call_id",
+        "reasoning_content",
+    }:
         raise RowError(f'{what} has no "content". It has: {", ".join(entry)}.')
     if "content" in message or not calls:
         message["content"] = _content(message.get("content"), message["role"], what)

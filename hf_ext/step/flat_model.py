@@ -96,7 +96,7 @@ class FlatModel:
         """Yield the summed loss and each label's statistics. Run the backward pass before leaving."""
         tokens = batch.input_ids.shape[1]
         self._batch, self._checkpointed = batch, self.plan.layers_to_checkpoint(len(self.parts.layers), tokens)
-        if self.plan.fused_lora and (keys := self.lora.draw(tokens)) is not None and self._compiling:
+        if self.plan.fused_lora and (keys := self.lora.draw(tokens, self._compiling)) is not None and self._compiling:
             vary(keys, 0, self.plan.token_budget)
         keep = self.plan.keep_attention and torch.is_grad_enabled() and tokens <= self.plan.worst_tokens
         with attention.attending(batch.layout, self.device, keep) as row:

@@ -27,7 +27,7 @@ class FusedLora:
             return
         device = self.layers[0].down.weight.device
         widths = [f.down.in_features if f.rate else 0 for f in self.layers]
-        self.rows = torch.empty(0, dtype=torch.int32, device=device)
+        self.rows: Tensor | None = None
         self.columns = torch.empty(sum(widths), dtype=torch.int32, device=device)
         # The scales are data and not constants, so one compiled graph serves with dropout on and off.
         self.choices = torch.tensor([[f.scale, f.scale / (1 - f.rate)] for f in self.layers], device=device)
@@ -35,18 +35,18 @@ class FusedLora:
         for layer, columns, scale in zip(self.layers, self.columns.split(widths), self.scales, strict=True):
             layer.columns, layer.gain = columns.detach(), scale.detach()
 
-    def draw(self, tokens: int) -> Tensor | None:
-        """New masks for a micro-batch. Returns the row keys, if there is dropout."""
+    def draw(self, tokens: int, compiling: bool = False) -> Tensor | None:
+        """New masks for a micro-batch. Returns the row keys, if masks will be made."""
         if not self.dropouts:
             return None
-        self.rows = self.rows.new_ones(tokens)
         dropping = self.dropouts[0].training
         self.scales.copy_(self.choices[:, int(dropping)])
-        if dropping:
+        self.rows = self.columns.new_ones(tokens) if dropping or compiling else None
+        if self.rows is not None and dropping:
             self.rows.random_(-(2**31), 2**31)
             self.columns.random_(-(2**31), 2**31).bitwise_or_(1)
-        else:
-            self.columns.fill_(2**31 - 1)
+        elif compiling:
+            self.columns.fill_(2**31 - 1)  # masks that keep everything
         return self.rows
 
     def hold_weights(self, dtype: torch.dtype, dequantize: bool, pack: bool) -> None:

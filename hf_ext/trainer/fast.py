@@ -31,7 +31,7 @@ from hf_ext.trainer import workload
 
 
 def gather(value: Any) -> list[Any]:
-    """`value` from every rank."""
+    """`value` from each of the trainer's ranks. The user's code may have a process group that is not the trainer's."""
     return gather_object([value])
 
 

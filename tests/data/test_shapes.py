@@ -89,8 +89,9 @@ def test_a_row_that_cannot_be_understood_says_why(row, keys, message, write, pre
     ("train_on", "expected"),
     [("answers", ["A1<|im_end|>", "A3<|im_end|>"]), ("last_answer", ["A3<|im_end|>"]), ("all", None)],
 )
-def test_train_on_and_weight_0_choose_the_answers(train_on, expected, write, prepare, tokenizer):
-    messages = [user("Q"), assistant("A1"), user("Q"), assistant("A2", weight=0), user("Q"), assistant("A3")]
+@pytest.mark.parametrize("skip", [{"weight": 0}, {"train": False}], ids=str)
+def test_train_on_and_weight_0_choose_the_answers(train_on, expected, skip, write, prepare, tokenizer):
+    messages = [user("Q"), assistant("A1"), user("Q"), assistant("A2", **skip), user("Q"), assistant("A3")]
     row = prepare(write([{"messages": messages}]), train_on=train_on).train[0]
     assert trained(tokenizer, row) == (expected or [tokenizer.apply_chat_template(messages, tokenize=False)])
 

@@ -23,7 +23,9 @@ def test_main_recipe_trains_and_merges_from_a_local_folder(model_dir, tmp_path):
     assert record["stock_reason"] is None
     assert metrics["eval_loss"] < metrics["initial_eval_loss"] - 0.1
     assert metrics["merged_eval_loss"] == pytest.approx(metrics["eval_loss"], rel=0.01)
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_dir, use_kernels=False), tmp_path / "final")
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(model_dir, use_kernels=False), tmp_path / "final"
+    )
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
