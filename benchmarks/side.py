@@ -8,6 +8,7 @@ import os
 import resource
 import sys
 import time
+from dataclasses import replace
 from importlib import import_module
 
 from workloads import Side, Workload
@@ -70,6 +71,10 @@ def measure(side, work, job):
     clock, profiler = [], torch.profiler.profile()
 
     class Stopwatch(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            if side.extra.startswith("without "):
+                trainer._planner.flat.follow(replace(trainer.plan, **{side.extra.removeprefix("without "): False}))
+
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step in (work.warm_up, steps):
                 if gpu:
@@ -82,7 +87,6 @@ def measure(side, work, job):
     options = {
         "liger": {"use_liger_kernel": True},
         "compile": {"torch_compile": True},
-        "eager": {"torch_compile": False},
         "padding_free": {"padding_free": True, "max_length": None},
     }.get(side.extra, {})
     if side.checkpointing is not None:

@@ -96,6 +96,7 @@ class Worker:
 
 def sides_of(work, args):
     ours = [Side("hf_ext"), *(Side("hf_ext", max_memory_MB=size) for size in args.max_memory_MB)]
+    ours += [Side("hf_ext", extra=f"without {technique}") for technique in args.without]
     sides = dict.fromkeys(ours + [Side("trl")] * args.defaults + work.peers)
     wanted = [side for side in sides if any(re.search(pattern, str(side)) for pattern in args.sides)]
     return [side for side in wanted if side.library != "unsloth" or args.unsloth]
@@ -152,6 +153,7 @@ def main():
     )
     parser.add_argument("--defaults", action="store_true", help="also run TRL as it comes; on a GPU it always runs")
     parser.add_argument("--max_memory_MB", nargs="+", type=int, default=[], help="also run hf_ext in these budgets")
+    parser.add_argument("--without", nargs="+", default=[], help="also run hf_ext with each of these techniques off")
     parser.add_argument("--planned_steps", type=int, default=2000, help="the run's length, of which the start is timed")
     parser.add_argument("--profile", action="store_true", help="also list where one more step spends its time")
     parser.add_argument("--tokenizer", default=SMOL_CHAT)

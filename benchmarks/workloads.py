@@ -32,7 +32,7 @@ class Side:
     library: str  # hf_ext, trl or unsloth
     batch: int | None = None  # with this set, a step's examples also come sorted by length, to spare padding
     checkpointing: bool | None = None
-    extra: str = ""  # liger, compile, eager or padding_free
+    extra: str = ""  # liger, compile, padding_free, or "without" a field of hf_ext's plan
     max_memory_MB: int | None = None
 
     @property

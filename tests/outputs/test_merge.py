@@ -234,7 +234,7 @@ def test_qlora_trained_on_a_gpu_merges_into_its_dequantized_base(tmp_path, model
     keys = {"finetune_type": "qlora", "bits": bits, **NEW_TOKEN}
     run, model, tokenizer = finished_run(tmp_path, model_dir, chat_file, bf16=True, use_cpu=False, **keys)
     assert model.device.type == "cuda"
-    loaded = AutoModelForCausalLM.from_pretrained(merge(run.path), device_map="cuda")
+    loaded = AutoModelForCausalLM.from_pretrained(merge(run.path), use_kernels=False, device_map="cuda")
     assert distance(logits_of(loaded, tokenizer), logits_of(model, tokenizer)) < 0.04  # Both sides compute in bf16.
     metrics = run.read_metrics()
     assert metrics["merged_eval_loss"] == pytest.approx(metrics["eval_loss"], abs=0.02)
