@@ -5,7 +5,7 @@ sharding engines work as ever, and between steps callbacks see the model untouch
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_ext.attributes import replaced
 from hf_ext.step import attention
 from hf_ext.step.compiling import compiled, vary
 from hf_ext.step.lora import FusedLora
@@ -80,13 +81,12 @@ class FlatModel:
         forwards: dict[nn.Module, Callable[..., Any]] = {self.model: self._forward, self.parts.head: self._head}
         if self.plan.fused_lora:
             forwards |= self.lora.forwards
-        with ExitStack() as stack:
-            for index, layer in enumerate(self.parts.layers):
-                own = layer._gradient_checkpointing_func if layer.gradient_checkpointing else None
-                forwards[layer] = partial(self._layer, layer, index, own)
-                stack.enter_context(_replaced([vars(layer)], "gradient_checkpointing", [False]))
-            stack.enter_context(_replaced(list(map(vars, forwards)), "forward", list(forwards.values())))
-            stack.enter_context(_replaced([vars(self.parts.config)], "_attn_implementation_internal", [attention.NAME]))
+        changes: list[tuple[Any, str, Any]] = [(self.parts.config, "_attn_implementation_internal", attention.NAME)]
+        for index, layer in enumerate(self.parts.layers):
+            own = layer._gradient_checkpointing_func if layer.gradient_checkpointing else None
+            forwards[layer] = partial(self._layer, layer, index, own)
+            changes.append((layer, "gradient_checkpointing", False))
+        with replaced(*changes, *((module, "forward", forward) for module, forward in forwards.items())):
             yield
 
     @contextmanager
@@ -144,19 +144,3 @@ def _call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _compiled_call() -> Callable[..., Any]:
     """The layer is an argument, so that all layers of a kind share one graph."""
     return compiled(_call)
-
-
-@contextmanager
-def _replaced(owners: list[dict[str, Any]], name: str, values: list[Any]) -> Iterator[None]:
-    missing = object()
-    before = [owner.get(name, missing) for owner in owners]
-    for owner, value in zip(owners, values, strict=True):
-        owner[name] = value
-    try:
-        yield
-    finally:
-        for owner, value in zip(owners, before, strict=True):
-            if value is missing:
-                del owner[name]
-            else:
-                owner[name] = value

@@ -84,7 +84,7 @@ class Footprint:
             self.held -= int(
                 sum(_count(w) * (w.element_size() - (bits + 0.15) / 8) for w in frozen) / work.weight_shards
             )
-            self.dequantized = size * sum(map(_count, frozen)) * (bits == 4)
+            self.dequantized = self.matrices * (bits == 4)
         experts = getattr(config, "num_experts_per_tok", None) or 1
         sides = sum(sum(_sides(m)) for m in matrices) + experts * sum(
             sum(_shape(p)[1:]) for p in inside if len(_shape(p)) == 3

@@ -36,7 +36,6 @@ class Planner:
         """`gather` collects a value from every rank, so that all of them come to the same plan."""
         self.flat, self.work, self.gather = flat, work, gather
         self.budget = min(gather(budget))
-        self.sharded = work.sharded
         self.footprint = Footprint(flat.model, work)
 
     def settle(self, training: bool, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
@@ -49,14 +48,14 @@ class Planner:
         # Without autocast there is no loss scaling, and PEFT keeps the adapter's small gradients in fp32.
         bare_fp16 = self.flat.dtype == torch.float16 and self.flat.autocast_dtype is None
         wanted = Plan(
-            fused_lora=bool(self.flat.lora.forwards) and not (self.sharded or bare_fp16),
+            fused_lora=bool(self.flat.lora.forwards) and not (self.work.sharded or bare_fp16),
             share_prefixes=True,
-            compile=(saved.compile if saved else compile) and not self.sharded,
+            compile=(saved.compile if saved else compile) and not self.work.sharded,
         )
         causal = self.flat.parts.causal
         if wanted.compile and causal.use_kernels and getattr(causal, "kernel_config", None) is None:
             causal.reset_kernels()  # the compiler fuses what the default Hub kernels do, and cannot see into them
-        probe = Probe(self.flat, gradients=training and not self.sharded)
+        probe = Probe(self.flat, gradients=training and not self.work.sharded)
         # The probe has now read every weight, so the ones that are mapped from a file count too.
         held = max(self.gather(held_bytes(self.flat.device) - state_held))
         self.footprint.held = -(-held // (128 * MB)) * 128 * MB
@@ -74,9 +73,9 @@ class Planner:
         if not self.work.gpu and 2 * plan.estimated_MB * MB < self.budget:
             keep_freed_memory()
         # A GPU's out-of-memory error can be caught, so there the trial has the last word.
-        if plan.estimated_MB * MB > self.budget and strict and (self.sharded or not self.work.gpu):
+        if plan.estimated_MB * MB > self.budget and strict and (self.work.sharded or not self.work.gpu):
             raise self._refusal()
-        if not self.sharded and strict and (self.work.gpu or plan.estimated_MB * MB > 0.6 * self.budget):
+        if not self.work.sharded and strict and (self.work.gpu or plan.estimated_MB * MB > 0.6 * self.budget):
             while not all(self.gather(self._survives_worst_step(state_held))):
                 self.shrink()
 

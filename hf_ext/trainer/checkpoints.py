@@ -2,14 +2,13 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
 from safetensors import SafetensorError
 
+from hf_ext.attributes import replaced
 from hf_ext.errors import RunError
 from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
 
@@ -42,7 +41,7 @@ class SafeCheckpoints(transformers.Trainer):
             if self.args.should_save:
                 commit_staged(folder)
             self.accelerator.wait_for_everyone()
-            with _replaced(self, _staging=True):
+            with replaced((self, "_staging", True)):
                 super()._save_checkpoint(model, trial)
             self.accelerator.wait_for_everyone()
             self._commit(checkpoint)
@@ -82,7 +81,7 @@ class SafeCheckpoints(transformers.Trainer):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         # At a limit of 1, upstream ends by deleting every checkpoint but the best: the newest, and other runs' too.
-        with _replaced(self.args, save_total_limit=None):
+        with replaced((self.args, "save_total_limit", None)):
             return super()._finalize_training(*args, **kwargs)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
@@ -90,7 +89,7 @@ class SafeCheckpoints(transformers.Trainer):
         public: dict[str, Any] = {"hub_token": None}
         if model_kwargs := getattr(self.args, "model_init_kwargs", None):
             public["model_init_kwargs"] = {key: value for key, value in model_kwargs.items() if key != "token"}
-        with _replaced(self.args, **public):
+        with replaced(*((self.args, name, value) for name, value in public.items())):
             super()._save(*args, **kwargs)
 
 
@@ -107,13 +106,3 @@ def _abandon(checkpoint: Checkpoint, error: Exception) -> str:
         f"{f'{last} is whole' if last else 'There is no earlier checkpoint'}. If the disk is full, make room and "
         "run again."
     )
-
-
-@contextmanager
-def _replaced(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

@@ -71,8 +71,7 @@ class FastTraining(transformers.Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            if self._planner:
-                self._planner.flat.release()  # a merge or generation may need the room
+            self._release_weights()  # a merge or generation may need the room
             if capped:
                 torch.cuda.set_per_process_memory_fraction(before, self.args.device)
 
@@ -84,13 +83,16 @@ class FastTraining(transformers.Trainer):
             loader.device = None  # batches are cut on the host, and reading them back would wait for the GPU
         return model, loader
 
+    def _release_weights(self) -> None:
+        if self._planner:
+            self._planner.flat.release()
+
     def _check_settings(self) -> None:
         workload.check_settings(self)
 
     def _plan_step(self, dataset: Any, steps: int) -> None:
         """Plan for `steps` of training on `dataset`, or with none, for evaluating it."""
-        if self._planner:
-            self._planner.flat.release()
+        self._release_weights()
         self._planner = None
         model: Any = getattr(self.model, "_orig_mod", self.model)
         keep_4bit_trainable(model)
@@ -118,8 +120,7 @@ class FastTraining(transformers.Trainer):
     def _use_stock_step(self, reason: str) -> None:
         if reason != self.stock_reason:
             say(f"Using the stock step, because {reason}.")
-        if self._planner:
-            self._planner.flat.release()
+        self._release_weights()
         self._planner, self.stock_reason = None, reason
         wanted = getattr(self.args, "checkpoints_by_default", self.token_weighted)
         unset = workload.chosen(self.args, "activation_checkpointing") is None
