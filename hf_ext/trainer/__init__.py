@@ -3,9 +3,10 @@
 from hf_ext.trainer.arguments import TrainingArguments
 from hf_ext.trainer.checkpoints import SafeCheckpoints
 from hf_ext.trainer.evaluation import FastEvaluation
+from hf_ext.trainer.loss_filter import LossFilter
 
 __all__ = ["Trainer", "TrainingArguments"]
 
 
-class Trainer(FastEvaluation, SafeCheckpoints):
+class Trainer(LossFilter, FastEvaluation, SafeCheckpoints):
     """transformers' Trainer on the fast step, with the memory planner and safe checkpoints."""
