@@ -74,9 +74,13 @@ def _matmul(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: lis
 
 
 # Seeing inside, the compiler would keep a dequantized weight for the backward pass, and copy the result to add to it.
-_opaque = torch.library.custom_op("hf_ext::frozen_matmul", _matmul, mutates_args=())
+# This runs 14 times a layer, and `custom_op` would wrap each call in Python for an autograd that it does not need.
+_OPERATOR = "hf_ext::frozen_matmul"
+torch.library.define(_OPERATOR, torch.library.infer_schema(_matmul, mutates_args=()))
+torch.library.impl(_OPERATOR, "default", _matmul)
+_opaque = torch.ops.hf_ext.frozen_matmul.default
 
 
-@_opaque.register_fake
+@torch.library.register_fake(_OPERATOR)
 def _(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
     return x.new_empty(x.shape[0], width)
