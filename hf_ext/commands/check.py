@@ -23,7 +23,7 @@ from hf_ext.model import empty_model
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.outputs.report.excerpts import spans
 from hf_ext.recipe import Recipe, changed_settings, load_recipe
-from hf_ext.runner.prepare import prepare, step_batches
+from hf_ext.runner.prepare import prepare, settle_steps, step_batches
 from hf_ext.step.budget import MB, budget_bytes
 from hf_ext.step.memory import Workload, estimate_memory
 from hf_ext.step.parts import decoder_layers
@@ -148,7 +148,7 @@ def _examples(batches: StepBatches) -> list[Any]:
 
 
 def _schedule(recipe: Recipe, args: Any, batches: StepBatches, processes: int) -> Schedule:
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches.steps_per_epoch)
+    steps = settle_steps(recipe, args, batches)
     peak = args.learning_rate * (processes if recipe.run.scale_lr_by_processes else 1)
     warmup = args.get_warmup_steps(steps)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)

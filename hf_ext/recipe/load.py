@@ -40,9 +40,6 @@ def load_recipe(argv: list[str]) -> Recipe:
     model, data, run = HfArgumentParser(GROUPS.values()).parse_dict(values, allow_extra_keys=True)
     training = {name: value for name, value in values.items() if name not in OWN_KEYS}
     training |= {"logging_nan_inf_filter": False, "save_total_limit": values["save_total_limit"] or None}
-    if training.get("max_steps") == 1 and training.get("warmup_steps") and not run.min_lr:
-        say("A warm-up starts from a learning rate of 0, so this run of one step goes without.")
-        training["warmup_steps"] = 0
     return Recipe(
         name=file.path.stem if file.path else "run",
         model=model,

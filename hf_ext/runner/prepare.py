@@ -1,5 +1,6 @@
 """From a recipe to its examples and steps. It needs no weights or process group, so `hf-ext check` shares it."""
 
+import math
 from typing import Any
 
 from hf_ext.console import say
@@ -50,3 +51,12 @@ def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, args: Any) 
         order=args.train_sampling_strategy,
         drop_last=args.dataloader_drop_last,
     )
+
+
+def settle_steps(recipe: Recipe, args: Any, batches: StepBatches) -> int:
+    """The run's number of steps. If that is one, `args` lose their warm-up."""
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches.steps_per_epoch)
+    if steps == 1 and args.warmup_steps and not recipe.run.min_lr:
+        say("A warm-up starts from a learning rate of 0, so this run of one step goes without.")
+        args.warmup_steps = 0
+    return steps

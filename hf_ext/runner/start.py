@@ -24,7 +24,7 @@ from hf_ext.outputs.hub import check_hub
 from hf_ext.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
 from hf_ext.runner.ownership import Claim, claim_folder
-from hf_ext.runner.prepare import step_batches
+from hf_ext.runner.prepare import settle_steps, step_batches
 from hf_ext.runner.resume import refuse_other_engine, saved_plan
 from hf_ext.runner.signals import Signals
 from hf_ext.runner.trainer import RunTrainer
@@ -88,10 +88,12 @@ def run_arguments(recipe: Recipe, claim: Claim, data: PreparedData) -> Any:
 def build_trainer(
     recipe: Recipe, claim: Claim, model: Any, tokenizer: Any, data: PreparedData, args: Any, signals: Signals
 ) -> RunTrainer:
+    batches = step_batches(recipe, data, tokenizer, args)
+    settle_steps(recipe, args, batches)
     trainer = RunTrainer(
         recipe=recipe,
         claim=claim,
-        batches=step_batches(recipe, data, tokenizer, args),
+        batches=batches,
         held_out=data.eval,
         signals=signals,
         model=model,

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_ext.cli import main
 from tests.commands.runs import train, write_chats
-from tests.runner.forked import flags, read
+from tests.runner.forked import flags, read, weights
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +50,12 @@ def test_check_agrees_with_the_run(settings, check, model_dir, chat_file, tmp_pa
     assert (found["trainable_parameters"], found["parameters"]) == model.get_nb_trainable_parameters()
 
 
-def test_the_only_step_of_a_run_is_not_lost_to_warm_up(check, chat_file):
-    found = check("--json", dataset=chat_file, max_steps=1, warmup_steps=0.05, learning_rate=1e-3)
-    assert found["schedule"]["curve"] == [[1, 1e-3]]
+@pytest.mark.parametrize("length", [{"max_steps": 1}, {"examples_per_step": 64, "num_train_epochs": 1}])
+def test_the_only_step_of_a_run_is_not_lost_to_warm_up(length, check, model_dir, chat_file, tmp_path):
+    settings = {"dataset": chat_file, "warmup_steps": 0.05, "learning_rate": 1e-3, **length}
+    assert check("--json", **settings)["schedule"]["curve"] == [[1, 1e-3]]
+    run = train(tmp_path, model_name_or_path=model_dir, **settings)
+    assert all(weight.any() for weight in weights(run / "final").values())
 
 
 def test_check_reads_no_weights_and_writes_nothing_whatever_the_precision(check, chat_file, tmp_path, monkeypatch):
