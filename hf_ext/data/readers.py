@@ -54,7 +54,16 @@ class WrittenFloat(float):
         self.text = text
 
 
-DECODER = json.JSONDecoder(parse_float=WrittenFloat)
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of a repeated key's values, and drop the others in silence."""
+    values = dict(pairs)
+    for key, value in pairs if len(values) < len(pairs) else ():
+        if value is not values[key] and value != values[key]:
+            raise RowError(f'an object has two values for "{key}". Remove one, or give each an object of its own.')
+    return values
+
+
+DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object)
 
 
 def kind_of(name: str) -> str | None:
@@ -272,9 +281,25 @@ class Reader:
         numbers = itertools.count(1)
         for part in slices:
             size = part.nbytes // len(part)
-            for values in part.to_pylist():
+            for values in _as_displayed(part).to_pylist():
                 values = {name: _without_nulls(value) for name, value in values.items()}
                 yield Row(f"{self.name} row {next(numbers)}", values, size)
+
+
+def _as_displayed(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Widened directly, a float32 0.1 is 0.10000000149011612. By way of its text it stays 0.1."""
+
+    def swapped(kind: pa.DataType, new: pa.DataType) -> pa.DataType:
+        if pa.types.is_struct(kind):
+            return pa.struct([member.with_type(swapped(member.type, new)) for member in kind])
+        # A list of bare numbers is an embedding or a mask: long, and never text.
+        if isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_struct(kind.value_type):
+            inner = swapped(kind.value_type, new)
+            return kind if inner == kind.value_type else pa.large_list(inner)
+        return new if kind == pa.float32() else kind
+
+    columns = [c.cast(swapped(c.type, pa.string())).cast(swapped(c.type, pa.float64())) for c in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
 def _without_nulls(value: Any) -> Any:

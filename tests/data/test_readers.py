@@ -69,6 +69,23 @@ def test_a_number_as_an_answer_is_its_spelling(write, prepare, tokenizer):
     assert answers(tokenizer, prepare(path).train) == numbers
 
 
+def test_a_key_that_is_repeated_with_one_value_is_harmless(write, prepare, tokenizer):
+    path = write('{"question": "q", "answer": "a", "score": NaN, "answer": "a"}')
+    assert answers(tokenizer, prepare(path).train) == ["a"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_float32_answer_is_the_number_that_was_stored(nested, prepare, tokenizer, tmp_path):
+    numbers = ["0.1", "2.675", "16777216.0", "1e-07"]
+    columns = {"question": pa.array(["q"] * 4), "answer": pa.array(map(float, numbers), pa.float32())}
+    if nested:
+        turn = pa.struct({"role": pa.string(), "content": pa.float32()})
+        chats = [[{"role": "user", "content": 1}, {"role": "assistant", "content": float(n)}] for n in numbers]
+        columns = {"messages": pa.array(chats, pa.list_(turn))}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert answers(tokenizer, prepare(str(tmp_path / "a.parquet")).train) == numbers
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -88,6 +105,8 @@ GOOD = '{"question": "q", "answer": "a"}\n'
 BROKEN = [
     ("a.jsonl", GOOD + '{"question": "q", "answer": \n' + GOOD, "line 2: the row is not valid JSON"),
     ("a.jsonl", GOOD + "\n" + GOOD[:20], "line 3: the row is not valid JSON"),
+    ("a.jsonl", GOOD + GOOD[:-2] + ', "answer": "b"}', 'line 2: an object has two values for "answer"'),
+    ("a.jsonl", '{"messages": [{"role": "user", "content": "q", "role": "assistant"}]}', 'two values for "role"'),
     ("a.jsonl", GOOD + "hello\n", "line 2: a row must be a JSON object"),
     ("a.jsonl", GOOD + '{"question": "q"}\n', 'line 2: the row has no "answer"'),
     ("a.jsonl", GOOD + '{"question": "q", "answer": "\\ud83d"}\n', "line 2: .* half of a character"),
