@@ -64,7 +64,7 @@ def _run_with_libraries(command: str, options: dict) -> None:
         "check": ("commands.check", "check"),
         "eval": ("commands.evaluate", "evaluate"),
         "chat": ("commands.chat", "chat"),
-        "merge": ("outputs.merge", "merge"),
+        "merge": ("commands.merge", "merge"),
         "push": ("outputs.hub", "push"),
     }[command]
     with importing():

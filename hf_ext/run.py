@@ -3,6 +3,7 @@
 import errno
 import sys
 import time
+from dataclasses import replace
 
 from hf_ext.console import is_rank_zero, say
 from hf_ext.errors import RunError
@@ -18,6 +19,7 @@ SECONDS_FOR_RANK_ZERO = 5
 def run(recipe: Recipe, signals: Signals) -> None:
     with importing():  # These take seconds, which a refused recipe never waits for.
         from hf_ext.model import load_model
+        from hf_ext.model.identity import at_commit
         from hf_ext.runner.deliver import deliver
         from hf_ext.runner.prepare import prepare
         from hf_ext.runner.start import build_trainer, open_folder, run_arguments
@@ -29,6 +31,7 @@ def run(recipe: Recipe, signals: Signals) -> None:
             advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
             say(f"{claim.folder.path} is already trained.{advice}")
         else:
+            recipe = replace(recipe, model=at_commit(recipe.model, claim.record.base_commit))
             args = run_arguments(recipe, claim, data)
             tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
             model = load_model(recipe.model, tokenizer, args, **tokens)

@@ -21,7 +21,7 @@ from hf_ext.model import context_length, load_config, load_model, load_tokenizer
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows
-from hf_ext.outputs.trained import load_trained, model_arguments
+from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
 from hf_ext.recipe import load_recipe
 
 
@@ -51,6 +51,7 @@ def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_ke
     if not all(map(len, sources.values())):
         raise UserError(f"{run.path} has no held-out rows to score. Name some data with --dataset.")
 
+    require_same_base(run)
     args = _arguments(run)
     trained = _scores(load_trained(run.path)[0], args, sources)
     gc.collect()  # One model at a time.

@@ -3,9 +3,12 @@
 import json
 import math
 import os
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from hf_ext.errors import UserError
 from hf_ext.outputs.atomic import write_text
@@ -22,6 +25,8 @@ class RunRecord:
     run_id: str  # also in each checkpoint, so that another run's is never taken for ours
     name: str  # the recipe's
     data_fingerprint: str
+    base_commit: str | None = None  # of a model on the Hub, as the first launch found it
+    local_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint for each key that names a folder
     data: dict[str, Any] = field(default_factory=dict)  # the prepared data's summary
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)  # devices, processes, engine, precision
@@ -46,6 +51,15 @@ class OutputFolder:
         self.final = self.path / "final"
         self.merged = self.path / "merged"
         self.runs = self.path / "runs"
+
+    def try_lock(self, held: ExitStack) -> bool:
+        """Keep other writers out until `held` closes. The system holds the lock, so it ends with the process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout:
+            return False
+        return True
 
     def read_run(self) -> RunRecord:
         saved = self._read(self.run)

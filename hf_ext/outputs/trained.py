@@ -9,7 +9,8 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from hf_ext.errors import RunError
+from hf_ext.errors import RunError, UserError
+from hf_ext.model.identity import at_commit, local_weights
 from hf_ext.model.precision import NAMES
 from hf_ext.model.pretrained import load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
@@ -32,7 +33,8 @@ def model_arguments(run: OutputFolder) -> ModelArguments:
     """Those of a finished run. Unlike a whole recipe, they hold on a machine that lacks the data."""
     settings = run.read_recipe()
     run.require_final()
-    return ModelArguments(**{key.name: settings[key.name] for key in fields(ModelArguments) if key.name in settings})
+    model = ModelArguments(**{key.name: settings[key.name] for key in fields(ModelArguments) if key.name in settings})
+    return at_commit(model, run.read_run().base_commit)
 
 
 def as_trained(run: OutputFolder) -> dict[str, Any]:
@@ -48,6 +50,7 @@ def as_trained(run: OutputFolder) -> dict[str, Any]:
 def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     """The run's adapter on its base, which is loaded with `from_pretrained`'s `options`."""
     import_bitsandbytes_offline()
+    require_same_base(run)
     base = load_weights(model_arguments(run), **options)
     keep_4bit_trainable(base)
     extend_vocabulary(base, tokenizer)
@@ -70,6 +73,16 @@ def load_whole(folder: Path, model: ModelArguments) -> Any:
     if found["missing_keys"]:  # transformers would draw them at random.
         raise RunError(f"{folder} lacks {min(found['missing_keys'])}, so it does not hold the trained model.")
     return loaded
+
+
+def require_same_base(run: OutputFolder) -> None:
+    model = model_arguments(run)
+    then, now = (found.get("model_name_or_path") for found in (run.read_run().local_weights, local_weights(model)))
+    if then and now and then != now:
+        raise UserError(
+            f"The weights in {model.model_name_or_path} are not those that {run.final} was trained on. Put those back. "
+            f"If they were only saved in another format, delete local_weights from {run.run}."
+        )
 
 
 def _device_map() -> str:

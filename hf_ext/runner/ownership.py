@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from hf_ext.console import say
 from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import MANIFEST, MODEL_FILES, commit_staged, delete_matching, list_checkpoints
@@ -14,7 +12,6 @@ from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.recipe import Recipe
 from hf_ext.runner.resume import changed_settings, differences, named_checkpoint, newest_whole, refusal
 
-LOCK = ".lock"
 _WAYS_OUT = "choose another output_dir, or pass --overwrite_output_dir to discard it"
 
 
@@ -59,7 +56,8 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
     checkpoint = None
     if goes_on:
         earlier = folder.read_run()
-        record = earlier if earlier.trained and folder.final.exists() else replace(record, run_id=earlier.run_id)
+        record = replace(record, run_id=earlier.run_id, base_commit=earlier.base_commit)
+        record = earlier if earlier.trained and folder.final.exists() else record
     if not record.trained:
         named = recipe.run.resume_from_checkpoint
         # The run's own checkpoints are later than another folder's, so the same command can be given again.
@@ -67,6 +65,8 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
             checkpoint = newest_whole([c for c in list_checkpoints(folder.path) if c.run_id == record.run_id])
         if named and checkpoint is None:
             checkpoint = named_checkpoint(recipe, record)
+            if (origin := OutputFolder(checkpoint.path)).run.exists():
+                record = replace(record, base_commit=origin.read_run().base_commit)
         if goes_on and checkpoint is None:
             say(f"{folder.path} has no whole checkpoint, so training starts from the beginning.")
     if folder.run.exists() and not goes_on:
@@ -102,15 +102,10 @@ def _lock(folder: OutputFolder, held: ExitStack) -> None:
 
 
 def _try_lock(folder: OutputFolder, held: ExitStack) -> bool:
-    """The operating system holds the lock, so it ends with the process, however that ends."""
     try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(folder.path / LOCK, timeout=0))
-    except Timeout:
-        return False
+        return folder.try_lock(held)
     except OSError as error:
         raise UserError(f"Cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from None
-    return True
 
 
 def _differences(folder: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:

@@ -52,6 +52,9 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
     found = changed_settings(earlier.read_recipe(), recipe)
     if saved.data_fingerprint != record.data_fingerprint:
         found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
+    for key, fingerprint in saved.local_weights.items():
+        if not found and record.local_weights.get(key) != fingerprint:
+            found.append(f"the weights in {recipe.settings[key]} have changed")
     before, now = saved.hardware, record.hardware
     if not found and before["processes"] != now["processes"]:
         if not recipe.run.examples_per_step or recipe.run.scale_lr_by_processes:

@@ -19,6 +19,7 @@ from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, Sa
 from hf_ext.console import is_rank_zero, say
 from hf_ext.data import PreparedData
 from hf_ext.errors import UserError
+from hf_ext.model.identity import base_commit, local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.outputs.hub import check_hub
 from hf_ext.ranks import failing_together, from_rank_zero
@@ -49,6 +50,7 @@ def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
         claim: Any = None
         with failing_together("The output folder"):
             if is_rank_zero():
+                record.base_commit, record.local_weights = base_commit(recipe.model), local_weights(recipe.model)
                 claim = claim_folder(recipe, record, held)
                 if not claim.record.trained:
                     _check_repos(recipe)

@@ -3,12 +3,14 @@ import shutil
 import subprocess
 import sys
 import weakref
+from contextlib import ExitStack
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from hf_ext.cli import main
 from hf_ext.errors import RunError, UserError
 from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.outputs import merge as merging
@@ -200,6 +202,16 @@ def test_merging_again_keeps_the_users_files_and_drops_old_shards(copy_of):
     for name in ("model.gguf", "model-00001-of-00002.safetensors"):
         (run.merged / name).write_text("earlier")
     assert {path.name for path in merge(run.path).iterdir()} == before | {"model.gguf"}
+
+
+def test_the_command_keeps_out_of_a_folder_that_is_in_use(copy_of, capsys):
+    run = copy_of("lora")
+    shutil.rmtree(run.merged)
+    with ExitStack() as held:
+        assert run.try_lock(held)
+        assert main(["merge", str(run.path)]) == 2
+    assert "another merge is using" in capsys.readouterr().err and not run.merged.exists()
+    assert main(["merge", str(run.path)]) == 0 and run.merged.exists()
 
 
 def test_an_adapter_file_that_lacks_a_tensor_is_an_error(copy_of):
