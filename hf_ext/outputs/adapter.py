@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import PreTrainedConfig
 
 from hf_ext.errors import RunError, UserError
 from hf_ext.outputs import weights
@@ -90,13 +92,31 @@ def _needs_embeddings(model: Any) -> bool | str:
 
     PEFT's "auto" is the last resort: it asks the Hub for the base's size, and takes no answer to mean no change.
     """
-    adapter, config = model.active_peft_config, model.get_base_model().config
-    size = getattr(config.get_text_config(), "vocab_size", 0)
-    rows = getattr(adapter, "trainable_token_indices", None) or []
+    size, before = _vocabulary_sizes(model)
+    rows = getattr(model.active_peft_config, "trainable_token_indices", None) or []
     trained = set.intersection(*map(set, rows.values() if isinstance(rows, dict) else [rows]))
-    try:
-        base = type(config).from_pretrained(config.name_or_path, revision=adapter.revision, local_files_only=True)
-    except (OSError, ValueError):
+    if before is None:
         return False if size - 1 in trained else "auto"
-    before = getattr(base.get_text_config(), "vocab_size", 0)
     return size < before or not trained.issuperset(range(before, size))
+
+
+def saves_embeddings(model: Any) -> bool | str:
+    """What PEFT's "auto" would come to, where that is known without asking the Hub."""
+    size, before = _vocabulary_sizes(model)
+    if not before:
+        return "auto"
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    return "auto" if any(isinstance(table, BaseTunerLayer) for table in tables) else size != before
+
+
+def _vocabulary_sizes(model: Any) -> tuple[int, int | None]:
+    """The model's, and its base's if that config is on this machine."""
+    config, revision = getattr(model.get_base_model(), "config", None), model.active_peft_config.revision
+    if not isinstance(config, PreTrainedConfig):
+        return 0, None
+    size = getattr(config.get_text_config(), "vocab_size", 0)
+    try:
+        base = type(config).from_pretrained(config.name_or_path, revision=revision, local_files_only=True)
+    except (OSError, ValueError):
+        return size, None
+    return size, getattr(base.get_text_config(), "vocab_size", 0)

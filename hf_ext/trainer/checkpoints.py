@@ -2,14 +2,17 @@
 
 import shutil
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
+from peft import PeftModel
 from safetensors import SafetensorError
 
 from hf_ext.attributes import replaced
 from hf_ext.errors import RunError
+from hf_ext.outputs.adapter import saves_embeddings
 from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
 
 
@@ -89,7 +92,13 @@ class SafeCheckpoints(transformers.Trainer):
         public: dict[str, Any] = {"hub_token": None}
         if model_kwargs := getattr(self.args, "model_init_kwargs", None):
             public["model_init_kwargs"] = {key: value for key, value in model_kwargs.items() if key != "token"}
-        with replaced(*((self.args, name, value) for name, value in public.items())):
+        changes = [(self.args, name, value) for name, value in public.items()]
+        model = getattr(self.model, "_orig_mod", self.model)
+        if isinstance(model, PeftModel):
+            # PEFT asks the Hub at every save whether the vocabulary has grown, and takes no answer to mean no.
+            save = partial(model.save_pretrained, save_embedding_layers=saves_embeddings(model))
+            changes.append((model, "save_pretrained", save))
+        with replaced(*changes):
             super()._save(*args, **kwargs)
 
 

@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
+from huggingface_hub import constants
 
 import hf_ext
 from hf_ext.errors import RunError
 from hf_ext.outputs.checkpoints import STAGING, Checkpoint, commit_staged
-from tests.runner.forked import checkpoints, snapshot
+from tests.parity import with_lora
+from tests.runner.forked import checkpoints, snapshot, weights
 from tests.tiny import tiny_model, tiny_tokenizer
 
 ROWS = Dataset.from_list([{"input_ids": [5 + i, 6, 7 + i, 8], "labels": [5 + i, 6, 7 + i, 8]} for i in range(8)])
@@ -111,3 +113,28 @@ def test_no_file_holds_the_hub_token(tmp_path, kinds):
     assert torch.load(tmp_path / "checkpoint-1/training_args.bin", weights_only=False).max_steps == 1
     assert Checkpoint(tmp_path / "checkpoint-1").manifest
     assert run.args.hub_token == "hf_madeUpForThisTest"
+
+
+@pytest.mark.parametrize("change", ["none", "resized", "adapted"])
+def test_an_adapter_is_saved_as_stock_saves_it_without_asking_the_hub(change, model_dir, tmp_path, monkeypatch):
+    def saved(kind, source):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_dir)
+        model.name_or_path = model.config.name_or_path = source
+        if change == "resized":
+            model.resize_token_embeddings(model.config.vocab_size + 2)
+        model = with_lora(model, target_modules=["q_proj", *["embed_tokens"] * (change == "adapted")])
+        kind(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True)).save_model(str(tmp_path / "saved"))
+        return {name: tensor.shape for name, tensor in weights(tmp_path / "saved").items()}
+
+    repo, asked = tmp_path / "cache" / "models--me--tiny", []
+    shutil.copytree(model_dir, repo / "snapshots" / ("1" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("1" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *file: asked.append(file))
+    ours = saved(hf_ext.Trainer, "me/tiny")
+    assert not asked
+    assert ours == saved(transformers.Trainer, str(model_dir))
+    assert any("embed_tokens" in name for name in ours) == (change != "none")
+    saved(transformers.Trainer, "me/tiny")
+    assert asked or change == "adapted"
