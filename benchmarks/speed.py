@@ -103,7 +103,7 @@ def sides_of(work, args):
 
 
 def compare(name, work, workers, args, scratch, rate):
-    """Print a workload's table, and return hf_ext's ratio to the fastest peer: as the recipe has it, and of all."""
+    """Print a workload's table, and return hf_ext's ratio to the fastest peer of each group."""
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     count = work.batch * work.accumulation * (work.warm_up + work.timed + args.profile)
     (scratch / "rows.json").write_text(json.dumps(examples(work.data, args.data, tokenizer, count)))
@@ -131,6 +131,10 @@ def compare(name, work, workers, args, scratch, rate):
             flush=True,
         )
     theirs = {side: speed for side, speed in rates.items() if side.library != "hf_ext"}
+    if any(side.max_memory_MB == PEERS_LEAST for side in work.peers):  # a test of memory, kept out of the other means
+        lean = min(peaks, key=peaks.get, default=None)
+        capped = Side("hf_ext", max_memory_MB=int(peaks.get(lean, 0)))
+        return {"the leanest peer, within its peak": rates[capped] / rates[lean]} if capped in rates else {}
     ours = Side("hf_ext")
     groups = {
         "the fastest peer on the same recipe": [speed for side, speed in theirs.items() if not side.hand_tuned],
