@@ -13,6 +13,7 @@ import time
 from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
+from statistics import median
 
 import torch
 import transformers
@@ -70,11 +71,16 @@ def evaluation(rows):
 
 
 def saving(rows):
-    """One checkpoint."""
+    """One checkpoint: the median of nine, taken in turn."""
     trainers = [trainer(library, rows, max_steps=1, save_strategy="no") for library in LIBRARIES]
     for each in trainers:
         each.train()
-    return [timed(each._save_checkpoint, each.model, None) for each in trainers]
+    times = []
+    for step in range(1, 10):
+        for each in trainers:
+            each.state.global_step = step
+            times.append(timed(each._save_checkpoint, each.model, None))
+    return median(times[::2]), median(times[1::2])
 
 
 def resuming(rows):
