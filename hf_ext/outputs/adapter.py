@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from transformers import PreTrainedConfig
 
 from hf_ext.errors import RunError, UserError
@@ -103,19 +104,18 @@ def _needs_embeddings(model: Any) -> bool | str:
 def saves_embeddings(model: Any) -> bool | str:
     """What PEFT's "auto" would come to, where that is known without asking the Hub."""
     size, before = _vocabulary_sizes(model)
-    if not before:
-        return "auto"
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
-    return "auto" if any(isinstance(table, BaseTunerLayer) for table in tables) else size != before
+    tables = (module for name, module in model.named_modules() if name.rpartition(".")[2] in EMBEDDING_LAYER_NAMES)
+    return "auto" if not before or any(isinstance(table, BaseTunerLayer) for table in tables) else size != before
 
 
 def _vocabulary_sizes(model: Any) -> tuple[int, int | None]:
     """The model's, and its base's if that config is on this machine."""
     config, revision = getattr(model.get_base_model(), "config", None), model.active_peft_config.revision
+    size = 0
     if not isinstance(config, PreTrainedConfig):
-        return 0, None
-    size = getattr(config.get_text_config(), "vocab_size", 0)
+        return size, None
     try:
+        size = getattr(config.get_text_config(), "vocab_size", 0)  # a ValueError if there are several
         base = type(config).from_pretrained(config.name_or_path, revision=revision, local_files_only=True)
     except (OSError, ValueError):
         return size, None

@@ -138,3 +138,12 @@ def test_an_adapter_is_saved_as_stock_saves_it_without_asking_the_hub(change, mo
     assert any("embed_tokens" in name for name in ours) == (change != "none")
     saved(transformers.Trainer, "me/tiny")
     assert asked or change == "adapted"
+
+
+def test_the_adapter_of_a_model_with_a_vocabulary_and_no_embeddings_is_saved(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(conv_dim=[4] * 7, **sizes)).save_pretrained(tmp_path / "a")
+    model = transformers.Wav2Vec2ForCTC.from_pretrained(tmp_path / "a")
+    model = with_lora(model, target_modules=["q_proj"], task_type=None)
+    hf_ext.Trainer(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True)).save_model(str(tmp_path / "b"))
+    assert len(weights(tmp_path / "b")) == 2
