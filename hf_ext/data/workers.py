@@ -47,6 +47,8 @@ def map_over_ranks(function: Callable[[Any], Any], chunks: Iterable[Any], proces
     """The ranks take the chunks in turn, and each gets every result. All of them must draw on this in step."""
     import torch.distributed as dist
 
+    from hf_ext.ranks import gather
+
     if not dist.is_initialized():
         yield from map_chunks(function, chunks, processes)
         return
@@ -57,8 +59,7 @@ def map_over_ranks(function: Callable[[Any], Any], chunks: Iterable[Any], proces
             mine = next(own, None)
         except RunError as error:  # Raised here alone, it would leave the others waiting.
             mine = error
-        results: list[Any] = [None] * ranks
-        dist.all_gather_object(results, mine)
+        results = gather(mine)
         for result in results:
             if isinstance(result, RunError):
                 raise result

@@ -89,10 +89,10 @@ class SafeCheckpoints(transformers.Trainer):
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         # Upstream pickles the arguments, tokens included, into training_args.bin.
-        public: dict[str, Any] = {"hub_token": None}
+        changes: list[tuple[Any, str, Any]] = [(self.args, "hub_token", None)]
         if model_kwargs := getattr(self.args, "model_init_kwargs", None):
-            public["model_init_kwargs"] = {key: value for key, value in model_kwargs.items() if key != "token"}
-        changes = [(self.args, name, value) for name, value in public.items()]
+            public = {key: value for key, value in model_kwargs.items() if key != "token"}
+            changes.append((self.args, "model_init_kwargs", public))
         model = getattr(self.model, "_orig_mod", self.model)
         if isinstance(model, PeftModel):
             # PEFT asks the Hub at every save whether the vocabulary has grown, and takes no answer to mean no.
