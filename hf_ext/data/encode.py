@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from hf_ext.data.conversation import Conversation
-from hf_ext.data.readers import MAX_ROW_CHARS, TOO_LONG, Row, RowError
+from hf_ext.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
 from hf_ext.data.spans import Rendered, Renderer
 from hf_ext.data.templates import adds_bos, input_separator

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from hf_ext.data.encode import chunked
-from hf_ext.data.readers import Reader, Row, RowError
+from hf_ext.data.readers import read_rows
+from hf_ext.data.rows import OpenFile, Row, RowError
 from hf_ext.data.shapes import Shape, detect_shape, quoted
 from hf_ext.data.sources import DataFile
 from hf_ext.errors import UserError
@@ -44,7 +45,7 @@ class Feed:
     def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Generator[Row, None, None]:
         for file in files or self.files:
             with file.open() as opened:
-                yield from Reader(file.name, opened, self._is_header, notes)
+                yield from read_rows(OpenFile(file.name, opened), self._is_header, notes)
 
     def _is_header(self, names: list[str]) -> bool:
         try:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hf_ext.data.conversation import Conversation, as_text, conversation_from, decoded, messages_from
-from hf_ext.data.readers import RowError
+from hf_ext.data.rows import RowError
 from hf_ext.errors import UserError
 from hf_ext.recipe.keys import did_you_mean
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from hf_ext.data.conversation import Conversation, Message
 from hf_ext.data.markers import MARKER, Marked, mark
-from hf_ext.data.readers import RowError
+from hf_ext.data.rows import RowError
 from hf_ext.errors import UserError
 
 # Text that no data holds: an answer to look for, and the place of a message in a layout.

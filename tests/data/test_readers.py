@@ -8,7 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_ext.data import readers
+from hf_ext.data import read_json
+from hf_ext.data.readers import read_rows
+from hf_ext.data.rows import MAX_ROW_CHARS, OpenFile
 from hf_ext.errors import UserError
 from tests.data.rows import answers, pairs, tokens
 
@@ -145,7 +147,7 @@ def test_a_broken_file_is_refused_with_its_name_and_line(name, content, message,
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_row_past_the_size_limit_is_refused(name, write, prepare):
-    long = "a" * (readers.MAX_ROW_CHARS + 1)
+    long = "a" * (MAX_ROW_CHARS + 1)
     with pytest.raises(UserError, match="line 2: the row is longer than the limit"):
         prepare(write(f"text\n{long}" if name == "a.csv" else f'{{"text": "a"}}\n{{"text": "{long}"}}', name))
 
@@ -155,8 +157,8 @@ def test_json_is_read_alike_wherever_the_blocks_end(seed, monkeypatch):
     rng = random.Random(seed)
     values = [None, True, False, -1.5e-7, "😀\n" * 9, [[], {}], 12345, float("-inf")]
     rows = [{**row, "x": rng.choices(values, k=rng.randint(0, 5))} for row in pairs(200)]
-    monkeypatch.setattr(readers, "JSON_BLOCK_CHARS", rng.randint(1, 50))
-    read = list(readers.Reader("a.jsonl", io.BytesIO("\n".join(map(json.dumps, rows)).encode()), bool))
+    monkeypatch.setattr(read_json, "JSON_BLOCK_CHARS", rng.randint(1, 50))
+    read = list(read_rows(OpenFile("a.jsonl", io.BytesIO("\n".join(map(json.dumps, rows)).encode())), bool, []))
     assert [(row.place, row.values) for row in read] == [(f"a.jsonl line {i}", row) for i, row in enumerate(rows, 1)]
-    listed = readers.Reader("a.json", io.BytesIO(json.dumps(rows, indent=1).encode()), bool)
+    listed = read_rows(OpenFile("a.json", io.BytesIO(json.dumps(rows, indent=1).encode())), bool, [])
     assert [row.values for row in listed] == rows

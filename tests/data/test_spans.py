@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from hf_ext.data.conversation import conversation_from, messages_from
-from hf_ext.data.readers import RowError
+from hf_ext.data.rows import RowError
 from hf_ext.data.spans import Renderer
 from hf_ext.errors import UserError
 from tests.data.rows import TEMPLATES, assistant, trained, user
