@@ -47,7 +47,7 @@ def chat(output_dir: Path, prompt: str | None, system: str | None, max_new_token
 
 def _load(run: OutputFolder) -> tuple[Any, Any]:
     """The merged model if there is one: it is what ships, and it answers faster than an adapter on a 4-bit base."""
-    if not run.merged.is_dir():
+    if not run.has_merged():
         return load_trained(run.path)
     arguments = model_arguments(run)
     tokenizer = AutoTokenizer.from_pretrained(run.merged, trust_remote_code=arguments.trust_remote_code)

@@ -14,4 +14,5 @@ def merge(output_dir: Path, base: str | None) -> Path:
     with ExitStack() as held:
         if not run.try_lock(held):
             raise UserError(f"A run or another merge is using {run.path}. Wait for it to end.")
+        run.take_stock()
         return merging.merge(output_dir, base)

@@ -78,6 +78,7 @@ def cached_tokens(folder: Path, fill: Fill, special_ids: list[int]) -> Tokens:
             with suppress(OSError):  # It may be another user's.
                 os.utime(folder)
             return tokens
+        shutil.rmtree(folder, ignore_errors=True)  # a damaged entry
         with atomic(folder) as draft:
             draft.mkdir()
             with (draft / "tokens.arrow").open("wb") as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from transformers import PreTrainedConfig
@@ -52,6 +52,7 @@ class Adapter:
     def write(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
         with _uncompiled(self.model):
             self.model.save_pretrained(str(folder), state_dict=tensors, save_embedding_layers=self.with_embeddings)
+        (folder / "README.md").unlink()  # PEFT's blank card, which the Hub refuses for a local base.
         if fault := self.fault_in(folder, tensors):
             raise RunError(f"The adapter was not saved: read back, {fault}. Check the disk.")
 
@@ -73,6 +74,10 @@ class Adapter:
                 adapter: get_peft_model_state_dict(self.model, tensors, adapter, save_embedding_layers=with_embeddings)
                 for adapter in self.model.peft_config
             }
+
+
+def find_adapter(model: Any) -> Adapter | None:
+    return Adapter(model) if isinstance(model, PeftModel) else None
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and new folders that appear whole or not at all. `owned.py` decides what may be replaced."""
 
 import os
 import shutil
@@ -9,33 +9,35 @@ from pathlib import Path
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield a path that does not exist yet. The file or folder made there replaces `path` if the block succeeds.
+    """Yield a path that does not exist yet. What is made there becomes `path` if the block succeeds.
 
-    For one writer at a time. The draft's name is fixed, so the next attempt clears what a killed one left.
+    It replaces a file, and fails on a folder that holds any.
     """
     path = Path(path)
-    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _remove(draft)
-    if old.exists() and not path.exists():  # A kill fell between the two renames.
-        old.rename(path)
-    try:
+    with drafted(path) as draft:
         yield draft
         for written in [*draft.rglob("*"), draft]:
             flush(written)
-        if path.is_dir():  # A rename cannot replace a folder that has files in it.
-            _remove(old)
-            path.rename(old)
         draft.replace(path)
         flush(path.parent)
-        _remove(old)
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A place beside `path`, for one writer at a time. Its name is fixed, so it clears what a killed writer left."""
+    draft = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
     finally:
         _remove(draft)
 
 
 def write_text(path: str | Path, text: str) -> None:
+    # A file name that is not UTF-8 comes out as escapes, which JSON reads back as that name.
     with atomic(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def flush(path: Path) -> None:

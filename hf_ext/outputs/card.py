@@ -2,14 +2,13 @@
 
 import json
 import re
-import zlib
 from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from hf_ext.outputs.atomic import atomic
 from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.owned import may_write_signed, write_signed
 
 RESULTS = {
     "initial_eval_loss": "Held-out loss before training",
@@ -39,21 +38,8 @@ def write_card(output_dir: str | Path) -> None:
     run = OutputFolder(output_dir)
     for folder in (run.final, run.merged):
         path = folder / "README.md"
-        if folder.is_dir() and not _is_edited(path):
-            card = _card(run, merged=folder == run.merged).encode()
-            with atomic(path) as draft:
-                draft.write_bytes(card + _last_line(card))
-
-
-def _last_line(card: bytes) -> bytes:
-    return b"<!-- hf_ext keeps this card up to date until you edit it. %08x -->\n" % zlib.crc32(card)
-
-
-def _is_edited(path: Path) -> bool:
-    if not path.exists():
-        return False
-    *card, last = path.read_bytes().splitlines(keepends=True) or [b""]
-    return last != _last_line(b"".join(card))
+        if folder.is_dir() and not folder.is_symlink() and may_write_signed(path):
+            write_signed(path, _card(run, merged=folder == run.merged), "card")
 
 
 def _card(run: OutputFolder, merged: bool) -> str:

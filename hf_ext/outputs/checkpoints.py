@@ -3,32 +3,25 @@
 A checkpoint is written under `.saving/`, sealed with a manifest of its files, and then renamed into place.
 """
 
-import hashlib
 import json
+import os
 import re
 import shutil
-from collections.abc import Collection, Container, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
+from hf_ext.outputs import owned
 from hf_ext.outputs.atomic import flush, write_text
+from hf_ext.outputs.model_files import MODEL_FILES
+from hf_ext.outputs.owned import read_json
 
 STAGING = ".saving"
 MANIFEST = "manifest.json"
 STATE_KEY = "hf_ext"  # our entry in trainer_state.json's stateful_callbacks, which stock Trainer passes along
 
-# What Trainer and `save_pretrained` write, for the folders that have no manifest to say so.
-MODEL_FILES = [
-    *["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"],
-    *["config.json", "adapter_config.json", "generation_config.json", "README.md", "chat_template.jinja"],
-    *["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"],
-    *["vocab.json", "vocab.txt", "merges.txt", "additional_chat_templates/*.jinja"],
-]
+# What Trainer adds to a model's files, for a checkpoint that has no manifest to say so.
 TRAINER_FILES = [
     *["optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "training_args.bin"],
     *["pytorch_model_fsdp.bin", "pytorch_model_fsdp_*/*", "optimizer_0/*", "global_step*/*", "latest"],
@@ -47,7 +40,7 @@ class Checkpoint:
     @property
     def manifest(self) -> dict[str, Any]:
         """Empty if it is missing or unreadable, as in a checkpoint from stock Trainer."""
-        saved = _read(self.path / MANIFEST)
+        saved = read_json(self.path / MANIFEST)
         return saved if {"run_id", "files", "checksums"} <= saved.keys() else {}
 
     @property
@@ -59,7 +52,7 @@ class Checkpoint:
         """Kept in two files, so that a checkpoint that has lost either is still known. Empty for stock Trainer's."""
         if manifest := self.manifest:
             return manifest["run_id"]
-        return (_read(self.state_file).get("stateful_callbacks") or {}).get(STATE_KEY, {}).get("run_id", "")
+        return (read_json(self.state_file).get("stateful_callbacks") or {}).get(STATE_KEY, {}).get("run_id", "")
 
     @property
     def engine(self) -> str | None:
@@ -72,7 +65,7 @@ class Checkpoint:
         """What is wrong with it, or None if it is whole. Without `read`, the files' sizes stand for their contents."""
         manifest = self.manifest
         if not manifest:
-            if not _read(self.state_file):
+            if not read_json(self.state_file):
                 return "trainer_state.json is missing or cut short"
             return f"{MANIFEST} is missing or cut short" if self.run_id else None
         for name, size in manifest["files"].items():
@@ -80,7 +73,7 @@ class Checkpoint:
                 return f"{name} is missing"
             if file.stat().st_size != size:
                 return f"{name} has {file.stat().st_size:,} bytes instead of {size:,}"
-        for name, checksum in self._checksums(manifest["files"] if read else []).items():
+        for name, checksum in owned.checksums(self.path, manifest["files"] if read else []).items():
             if checksum != manifest["checksums"].get(name):
                 return f"{name} no longer holds what was written"
         return None
@@ -104,23 +97,19 @@ class Checkpoint:
 
     def discard(self) -> None:
         """Delete what the run wrote. The manifest goes last, so an interrupted deletion is finished later."""
-        listed = self.manifest.get("files", {})
-        for file in self.path.rglob("*"):
-            if file.relative_to(self.path).as_posix() in listed:
-                file.unlink()
-        delete_matching(self.path, [*MODEL_FILES, *TRAINER_FILES, MANIFEST])
+        names = list(self.manifest.get("files", {}))
+        if not names and self.state_file.exists():
+            names = owned.files_in(self.path, [*MODEL_FILES, MANIFEST, *TRAINER_FILES])
+        owned.delete(self.path, [*names, MANIFEST] if self.manifest else names)
 
     def _list(self, paths: list[Path], manifest: dict[str, Any]) -> None:
         """Write `manifest`, with the files among `paths` added."""
         for path in paths:
             flush(path)
         sizes = {path.relative_to(self.path).as_posix(): path.stat().st_size for path in paths if path.is_file()}
-        listed = {"files": manifest["files"] | sizes, "checksums": manifest["checksums"] | self._checksums(sizes)}
+        checksums = manifest["checksums"] | owned.checksums(self.path, sizes)
+        listed = {"files": manifest["files"] | sizes, "checksums": checksums}
         write_text(self.path / MANIFEST, json.dumps(manifest | listed, indent=2))
-
-    def _checksums(self, names: Collection[str]) -> dict[str, str]:
-        with ThreadPoolExecutor() as pool:
-            return dict(zip(names, pool.map(_checksum, (self.path / name for name in names)), strict=True))
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
@@ -135,11 +124,12 @@ def commit_staged(folder: Path) -> None:
         if not staged.manifest:
             continue
         target = folder / staged.path.name
-        if target.exists():
-            Checkpoint(target).discard()
-        if target.exists():  # Somebody put files of their own in it.
-            shutil.copytree(target, staged.path, symlinks=True, dirs_exist_ok=True, copy_function=_move_if_absent)
-            shutil.rmtree(target)
+        Checkpoint(target).discard()
+        # What is left is the user's.
+        owned.move_free(target, staged.path, [name for name in owned.files_in(target) if name != MANIFEST])
+        owned.delete(target, [])
+        if os.path.lexists(target):
+            owned.move_aside(target, target.name)
         staged.path.rename(target)
         flush(folder)
     shutil.rmtree(folder / STAGING, ignore_errors=True)
@@ -159,32 +149,3 @@ def surplus(newest: Checkpoint, limit: int | None, best: str | None, trusted: Co
     if not 0 < room < len(others):
         return others[room:]
     return sorted(others, key=lambda c: c.damage(read=c.step not in trusted) is not None)[room:]
-
-
-def delete_matching(folder: Path, patterns: Iterable[str]) -> None:
-    """Delete the files that match, and the folders that this leaves empty."""
-    for pattern in patterns:
-        for file in folder.glob(pattern):
-            if file.is_file():
-                file.unlink()
-    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
-        with suppress(OSError):
-            path.rmdir()
-
-
-def _move_if_absent(source: str, target: str) -> None:
-    if not Path(target).exists():
-        shutil.move(source, target)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        saved = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    return saved if isinstance(saved, dict) else {}

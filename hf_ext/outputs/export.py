@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
-
 from hf_ext.model.vocabulary import stop_on
-from hf_ext.outputs.adapter import Adapter
-from hf_ext.outputs.model_files import replacing_model
+from hf_ext.outputs.adapter import find_adapter
+from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.tensors import unwrap, whole_tensor
 from hf_ext.outputs.weights import stored_tensors, write_model
 from hf_ext.ranks import failing_together
@@ -24,16 +22,15 @@ def export_final(trainer: Any, tokenizer: Any, folder: str | Path, stop_token_id
 def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool) -> None:
     """Gather the adapter, or else the whole model, on every rank, and write it on those where `writes` is true."""
     model = unwrap(model)
-    adapter = Adapter(model) if isinstance(model, PeftModel) else None
+    adapter = find_adapter(model)
     stored = {} if adapter else stored_tensors(model)
     tensors = iter(adapter.gather().items()) if adapter else ((name, whole_tensor(t)) for name, t in stored.items())
     with failing_together(folder):
         try:
             if writes:
-                with replacing_model(folder) as draft:
+                with replacing_folder(folder) as draft:
                     if adapter:
                         adapter.write(draft, dict(tensors))
-                        (draft / "README.md").unlink()  # PEFT's blank card, which the Hub refuses for a local base.
                     else:
                         write_model(model, tensors, draft, model.dtype)
                     write_text_settings(model, tokenizer, draft)

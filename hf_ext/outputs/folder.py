@@ -11,8 +11,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_ext.errors import UserError
+from hf_ext.outputs import owned
 from hf_ext.outputs.atomic import write_text
-from hf_ext.outputs.checkpoints import list_checkpoints
+from hf_ext.outputs.checkpoints import commit_staged, list_checkpoints
+from hf_ext.outputs.model_files import MODEL_FILES
 
 FORMAT_VERSION = 1
 
@@ -27,12 +29,16 @@ class RunRecord:
     data_fingerprint: str
     base_commit: str | None = None  # of a model on the Hub, as the first launch found it
     local_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint for each key that names a folder
+    unexpanded: dict[str, Any] = field(
+        default_factory=dict
+    )  # the keys that were written with a ${VARIABLE}, as written
     data: dict[str, Any] = field(default_factory=dict)  # the prepared data's summary
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)  # devices, processes, engine, precision
     examples_per_step: int | None = None
     plan: dict[str, Any] | None = None  # the fast step's; None on the stock step
     stock_reason: str | None = None
+    lists_files: bool = False  # final/ and merged/ have listings; `OutputFolder.take_stock` adds them where not
     trained: bool = False  # final/ and metrics.json are complete
     merged_with: str | None = None  # the merge_base of the last merge
     pushed_to: dict[str, str] = field(default_factory=dict)  # for a repo, "final" or "merged" if it holds that as it is
@@ -61,6 +67,20 @@ class OutputFolder:
             return False
         return True
 
+    def take_stock(self) -> None:
+        """Under the lock, before writing: end what a kill cut short, and list the files of a run that has not."""
+        commit_staged(self.path)
+        for model in (self.final, self.merged):
+            owned.settle(model)
+        record = self.read_run()
+        if record.lists_files:
+            return
+        merged = record.merged_with or "merge_base" in self.read_metrics()
+        for model in (self.final, self.merged) if merged else (self.final,):
+            if names := set(owned.files_in(model, MODEL_FILES)) - {owned.CARD}:
+                owned.write_listing(model, sorted(names))
+        self.update_run(lists_files=True)
+
     def read_run(self) -> RunRecord:
         saved = self._read(self.run)
         if saved.get("format_version") != FORMAT_VERSION:
@@ -79,6 +99,10 @@ class OutputFolder:
     def require_final(self) -> None:
         if not self.final.is_dir():
             raise UserError(f"{self.path} has no final/: its training has not finished. Run its recipe again.")
+
+    def has_merged(self) -> bool:
+        """Whether merged/ is this run's merge, and neither an earlier run's nor the user's."""
+        return self.merged.is_dir() and self.read_run().merged_with is not None
 
     def read_recipe(self) -> dict[str, Any]:
         return self._read(self.recipe)

@@ -142,7 +142,7 @@ def push(
         )
     if repo_id and not bare:
         run.require_final()
-    if merged_repo_id and not run.merged.is_dir():
+    if merged_repo_id and not run.has_merged():
         raise UserError(f"{run.path} has no merged/. Write it with: hf-ext merge {shlex.quote(str(run.path))}")
     wanted = [(run.path if bare else run.final, repo_id), (run.merged, merged_repo_id)]
     uploads = [(folder, Repo(name, private, max_retries, token)) for folder, name in wanted if name]

@@ -20,7 +20,7 @@ from hf_ext.outputs.card import write_card
 from hf_ext.outputs.export import write_text_settings
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows, mean_loss, predictions
-from hf_ext.outputs.model_files import replacing_model
+from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments
 from hf_ext.outputs.weights import stored_tensors, write_model
 
@@ -62,7 +62,7 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
     faults = []
     for dtype in dtypes:
         try:
-            with replacing_model(run.merged) as draft:
+            with replacing_folder(run.merged) as draft:
                 # In the checkpoint's own type and on the CPU, the base stays mapped from its files.
                 options = as_trained(run) if base == "dequantized" else {"dtype": "auto"}
                 _free_gpu_memory()

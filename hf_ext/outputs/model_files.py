@@ -1,14 +1,15 @@
 """Tell a model's own files from whatever else lies in its folder."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from hf_ext.outputs.atomic import atomic
-from hf_ext.outputs.checkpoints import MODEL_FILES
-
+# What `save_pretrained` writes. A folder that has no listing of its files is known by these names.
+MODEL_FILES = [
+    *["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"],
+    *["config.json", "adapter_config.json", "generation_config.json", "README.md", "chat_template.jinja"],
+    *["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"],
+    *["vocab.json", "vocab.txt", "merges.txt", "additional_chat_templates/*.jinja"],
+]
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -29,17 +30,3 @@ def model_files(folder: Path) -> list[Path]:
 
 def holds_weights(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in WEIGHT_FILES)
-
-
-@contextmanager
-def replacing_model(folder: Path) -> Iterator[Path]:
-    """Like `atomic`, but other files in `folder`, such as a user's conversion of the earlier model, are kept."""
-    with atomic(folder) as draft:
-        yield draft
-        if folder.is_dir():
-            replaced = {*model_files(folder), *(folder / p.relative_to(draft) for p in draft.rglob("*") if p.is_file())}
-
-            def skipped(parent: str, names: list[str]) -> list[str]:
-                return [name for name in names if Path(parent, name) in replaced]
-
-            shutil.copytree(folder, draft, symlinks=True, ignore=skipped, dirs_exist_ok=True)

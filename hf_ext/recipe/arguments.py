@@ -186,6 +186,8 @@ class Recipe:
     training: dict[str, Any]
     # What recipe.json holds: flat, without secrets or output_dir, and a recipe in its own right.
     settings: dict[str, Any]
+    # Those of the settings that were written with a ${VARIABLE}, as written. Its value never leaves the machine.
+    unexpanded: dict[str, Any] = field(default_factory=dict)
 
     @property
     def data_seed(self) -> int:

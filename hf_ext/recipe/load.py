@@ -5,12 +5,13 @@ from typing import Any
 from hf_ext.console import say
 from hf_ext.errors import UserError
 from hf_ext.recipe.arguments import Recipe
-from hf_ext.recipe.layers import read_layers
+from hf_ext.recipe.layers import Layer, read_layers
+from hf_ext.recipe.old_names import todays_name
 from hf_ext.recipe.precedence import NEEDS, RIVALS, default_of, is_on, overlay
 from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.rules import problems
 from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, LEARNING_RATES, OWN_KEYS, RECORDED, all_keys
-from hf_ext.recipe.values import as_written
+from hf_ext.recipe.values import as_written, has_variable
 
 _NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir")
 _FIXED_KEYS = {name for keys in FIXED.values() for name in keys}
@@ -40,13 +41,15 @@ def load_recipe(argv: list[str]) -> Recipe:
     model, data, run = HfArgumentParser(GROUPS.values()).parse_dict(values, allow_extra_keys=True)
     training = {name: value for name, value in values.items() if name not in OWN_KEYS}
     training |= {"logging_nan_inf_filter": False, "save_total_limit": values["save_total_limit"] or None}
+    settings = {name: as_written(value) for name, value in values.items() if name not in _NOT_RECORDED}
     return Recipe(
         name=file.path.stem if file.path else "run",
         model=model,
         data=data,
         run=run,
         training=training,
-        settings={name: as_written(value) for name, value in values.items() if name not in _NOT_RECORDED},
+        settings=settings,
+        unexpanded={name: value for name, value in _unexpanded(layers).items() if name in settings},
     )
 
 
@@ -54,6 +57,11 @@ def changed_settings(recipe: Recipe) -> dict[str, Any]:
     """The settings that differ from the runner's defaults."""
     defaults = _defaults(recipe.settings)
     return {name: value for name, value in recipe.settings.items() if value != defaults.get(name)}
+
+
+def _unexpanded(layers: list[Layer]) -> dict[str, Any]:
+    written = {todays_name(name): value for layer in layers for name, value in layer.values.items()}
+    return {name: value for name, value in written.items() if has_variable(value)}
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,11 @@ OLD_VALUES: dict[str, dict[Any, Any]] = {
 }
 
 
+def todays_name(name: str) -> str:
+    meaning = OLD_NAMES.get(name, name)
+    return meaning if isinstance(meaning, str) else getattr(meaning, "key", name)
+
+
 def translate(values: dict[str, Any], where: str) -> dict[str, Any]:
     """One layer's values under today's names."""
     today: dict[str, Any] = {}

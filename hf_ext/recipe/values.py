@@ -71,6 +71,10 @@ def expand(value: Any, where: str) -> Any:
     return _map_text(value, lambda text: _VARIABLE.sub(fill, text))
 
 
+def has_variable(written: Any) -> bool:
+    return any(name for name, _ in _VARIABLE.findall(repr(written)))
+
+
 def as_written(value: Any) -> Any:
     """The inverse of `resolve`: JSON that resolves to this value."""
     if isinstance(value, Source):

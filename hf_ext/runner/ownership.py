@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hf_ext.console import say
 from hf_ext.errors import UserError
-from hf_ext.outputs.checkpoints import MANIFEST, MODEL_FILES, commit_staged, delete_matching, list_checkpoints
+from hf_ext.outputs import owned
+from hf_ext.outputs.checkpoints import MANIFEST, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.recipe import Recipe
 from hf_ext.runner.resume import changed_settings, differences, named_checkpoint, newest_whole, refusal
@@ -44,7 +45,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
             "output_dir; resume_from_checkpoint can name a checkpoint here. Nothing was deleted."
         )
     if folder.run.exists():
-        commit_staged(folder.path)
+        folder.take_stock()
     overwrites, goes_on = recipe.run.overwrite_output_dir, _has_progress(folder)
     if goes_on and overwrites:
         # An interrupted command is given again, flag and all, and must not discard its own work.
@@ -149,11 +150,12 @@ def _discard(folder: OutputFolder, recipe: Recipe) -> None:
     for checkpoint in checkpoints:
         checkpoint.discard()
     for model in (folder.final, folder.merged):
-        delete_matching(model, MODEL_FILES)
+        owned.remove_folder(model)
         if model.exists():  # The next export replaces the whole folder.
             kept = model.rename(f"{model}-kept-{earlier.run_id}")
             say(f"{model} held files that the run did not write. They are now in {kept}.")
-    delete_matching(folder.runs / earlier.run_id, ["events.out.tfevents.*"])
+    events = folder.runs / earlier.run_id
+    owned.delete(events, owned.files_in(events, ["events.out.tfevents.*"]))
     for path in _records(folder):
         path.unlink(missing_ok=True)
 

@@ -20,6 +20,7 @@ _HARMLESS = PLAN_KEYS | {
     *["include_num_input_tokens_seen", "torch_empty_cache_steps", "use_cpu", "debug"],
 }
 _EVALUATION_TIMES = {"eval_strategy", "eval_steps", "eval_delay", "eval_on_start"}
+_WEIGHTS = ("model_name_or_path", "adapter_name_or_path")
 _DATA_PATHS = {"dataset", "eval_dataset"}
 
 
@@ -35,8 +36,8 @@ def changed_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
     harmless = set(_HARMLESS)
     if not steered_by_evaluation(recipe):
         harmless |= _EVALUATION_TIMES
-    if not recipe.data.streaming:  # Its fingerprint speaks for it.
-        harmless |= _DATA_PATHS
+    harmless |= {key for key in _WEIGHTS if Path(now.get(key, "?")).is_dir()}
+    harmless |= _DATA_PATHS
     if recipe.run.examples_per_step:
         harmless.add("per_device_train_batch_size")
     return [
@@ -50,7 +51,9 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
     """What keeps this launch, described by `record`, from being the run in `earlier`: a folder or a checkpoint."""
     saved = earlier.read_run()
     found = changed_settings(earlier.read_recipe(), recipe)
-    if saved.data_fingerprint != record.data_fingerprint:
+    # A stream is known by its first rows here, and by the rows that were trained once it is read again.
+    heads = saved.data.get("stream_head"), record.data.get("stream_head")
+    if (heads[0] != heads[1]) if all(heads) else (saved.data_fingerprint != record.data_fingerprint):
         found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
     for key, fingerprint in saved.local_weights.items():
         if not found and record.local_weights.get(key) != fingerprint:

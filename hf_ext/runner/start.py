@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from importlib import metadata
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
-from transformers.integrations import TensorBoardCallback
 
 from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
@@ -28,6 +26,7 @@ from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.prepare import settle_steps, step_batches
 from hf_ext.runner.resume import refuse_other_engine, saved_plan
 from hf_ext.runner.signals import Signals
+from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.runner.trainer import RunTrainer
 
 SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a file was absent.
@@ -42,6 +41,8 @@ def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
         run_id=uuid.uuid4().hex[:12],
         name=recipe.name,
         data_fingerprint=data.fingerprint,
+        lists_files=True,
+        unexpanded=recipe.unexpanded,
         data=asdict(data.summary),
         versions=_versions(),
         hardware={"processes": int(os.environ.get("WORLD_SIZE", "1"))},
@@ -54,8 +55,7 @@ def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
                 claim = claim_folder(recipe, record, held)
                 if not claim.record.trained:
                     _check_repos(recipe)
-                    if "wandb" in recipe.training["report_to"]:
-                        held.callback(_start_wandb(recipe, claim).finish)
+                    start_trackers(recipe, claim, held)
         claim = from_rank_zero(claim)
         if recipe.training.get("save_strategy") != "no":
             with failing_together("The output folder"):
@@ -104,10 +104,7 @@ def build_trainer(
         callbacks=list(_callbacks(recipe)),
         optimizer_cls_and_kwargs=engines.optimizer_override(recipe, args),
     )
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
-            # One folder for all launches, so that a resumed run is one curve.
-            callback.logging_dir = str(claim.folder.runs / claim.record.run_id)
+    direct_trackers(trainer, recipe, claim)
     if claim.checkpoint:
         trainer.saved_plan = saved_plan(claim.checkpoint, recipe)
     return trainer
@@ -148,25 +145,6 @@ def _check_repos(recipe: Recipe) -> None:
     run = recipe.run
     for repo in filter(None, (run.hub_model_id, run.hub_merged_model_id) if run.push_to_hub else ()):
         check_hub(repo, run.hub_private_repo, run.hub_token)
-
-
-def _start_wandb(recipe: Recipe, claim: Claim) -> Any:
-    """Upstream's callback logs to the run that is open. Under our id, a resumed run is one run there too."""
-    import wandb
-
-    if token := recipe.run.hub_token:  # W&B uploads the command line.
-        sys.argv[:] = [word.replace(token, "<token>") for word in sys.argv]
-    try:
-        return wandb.init(
-            project=recipe.run.wandb_project or os.environ.get("WANDB_PROJECT", "hf_ext"),
-            entity=recipe.run.wandb_entity,
-            name=recipe.training.get("run_name", claim.folder.path.name),
-            id=claim.record.run_id,
-            resume="allow",
-            dir=os.environ.get("WANDB_DIR", claim.folder.path),
-        )
-    except wandb.Error as error:
-        raise UserError(f"report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
 
 
 def _versions() -> dict[str, str]:

@@ -176,7 +176,7 @@ class RunTrainer(Trainer):
             saved = self.state.stateful_callbacks.setdefault(type(stopper).__name__, stopper.state())
             vars(stopper).update(saved["attributes"])
         if self.claim.checkpoint and self.args.load_best_model_at_end and self.state.best_global_step:
-            self._find_best([self.claim.folder.path, self.claim.checkpoint.parent])
+            self._find_best([self.claim.checkpoint.parent, self.claim.folder.path])
         return position
 
     def _find_best(self, folders: list[Path]) -> None:

@@ -47,7 +47,14 @@ def finished_run(path, model_dir, chat_file, bf16=False, use_cpu=True, **keys):
     hardware = {"precision": "bf16" if bf16 else "fp32"}
     run.write_run(
         RunRecord(
-            run_id="1", name="tiny", data_fingerprint=data.fingerprint, data=asdict(data.summary), hardware=hardware
+            run_id="1",
+            name="tiny",
+            data_fingerprint=data.fingerprint,
+            data=asdict(data.summary),
+            hardware=hardware,
+            trained=True,
+            lists_files=True,
+            unexpanded=recipe.unexpanded,
         )
     )
     if rows := [row for source in data.eval.values() for row in source]:

@@ -35,7 +35,7 @@ def run(trained):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
 
 def test_adapter_and_merged_model_go_to_their_own_private_repos_and_load(hub, trained, tmp_path):
