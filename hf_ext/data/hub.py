@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 import httpx2
 import psutil
 from filelock import FileLock
-from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
+from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 
 from hf_ext.console import say
@@ -42,10 +42,7 @@ class HubRepo:
             fresh = several and saved.exists() and saved.stat().st_mtime >= psutil.Process().create_time()
             if not fresh and not (saved.exists() and constants.HF_HUB_OFFLINE):
                 try:
-                    ask = partial(HfApi().dataset_info, repo_id, revision=revision, files_metadata=True, timeout=60)
-                    info = _ask(ask, repo_id)
-                    files = {file.rfilename: file.blob_id or info.sha for file in info.siblings or []}
-                    write_text(saved, json.dumps([info.sha, files]))
+                    write_text(saved, json.dumps(_ask(partial(_listing, repo_id, revision), repo_id)))
                 except RunError as error:
                     if isinstance(error, UserError) or not saved.exists():
                         raise
@@ -83,6 +80,13 @@ class _Retrying(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return _ask(lambda: self.file.readinto(buffer), self.repo_id)
+
+
+def _listing(repo_id: str, revision: str | None) -> tuple[str | None, dict[str, str]]:
+    """The commit and its files. A large data set's own description lists only some of them."""
+    commit = HfApi().dataset_info(repo_id, revision=revision, timeout=60).sha
+    tree = HfApi().list_repo_tree(repo_id, revision=commit, repo_type="dataset", recursive=True)
+    return commit, {file.path: file.blob_id for file in tree if isinstance(file, RepoFile)}
 
 
 def _ask(call: Callable[[], T], repo_id: str) -> T:

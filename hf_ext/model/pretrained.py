@@ -1,37 +1,45 @@
 """Read a config, a tokenizer or weights from a folder or the Hub, with retries and plain messages."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import HFValidationError, RevisionResolutionError
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
 
 from hf_ext.errors import RunError, UserError
+from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download
 from hf_ext.model.quantize import quantizable_layers
 from hf_ext.recipe.arguments import ModelArguments
-from hf_ext.retry import describe, is_transient, with_retries
+from hf_ext.retry import describe, is_transient, response_of, with_retries
+
+_TOKENIZER_FILES = (
+    r"(config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json|(additional_)?chat_template.*\.jinja"
+)
 
 
 def fetch(key: str, name: str, load: Callable[[], Any]) -> Any:
     """Call `load`, which reads what the recipe's `key` names."""
-    try:
+    with _explained(key, name):
         return with_retries(load, f"Downloading {name}")
-    except Exception as error:
-        if is_transient(error):
-            raise RunError(
-                f'{key} "{name}": the download failed ({describe(error)}). Check the connection and run again, '
-                "or name a local folder."
-            ) from error
-        if not isinstance(error, OSError | ValueError | SafetensorError):
-            raise
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f'{key} "{name}" comes with its own Python code. If you trust it, set trust_remote_code to true.'
-            ) from error
-        raise UserError(f'{key} "{name}" cannot be loaded. {" ".join(str(error).split())}') from error
+
+
+def model_files(model: ModelArguments) -> Path:
+    """The folder with the base's config, tokenizer, generation and processor files, at its revision. Only read it."""
+    return _folder(model, "model_name_or_path", "config.json")
+
+
+def tokenizer_files(model: ModelArguments) -> Path:
+    """The folder that the run's tokenizer is loaded from."""
+    return _folder(model, _tokenizer_key(model), _TOKENIZER_FILES)
+
+
+def adapter_files(model: ModelArguments, *, weights: bool = False) -> Path:
+    """The folder of `adapter_name_or_path`."""
+    return _folder(model, "adapter_name_or_path", "adapter_config.json", ADAPTER_WEIGHTS if weights else ())
 
 
 def load_config(model: ModelArguments) -> Any:
@@ -41,7 +49,8 @@ def load_config(model: ModelArguments) -> Any:
             f'model_name_or_path "{name}" holds an adapter. Give it as adapter_name_or_path, '
             "and its base model as model_name_or_path."
         )
-    config = fetch("model_name_or_path", name, lambda: AutoConfig.from_pretrained(name, **_source(model)))
+    source = _source(model, model_files(model))
+    config = fetch("model_name_or_path", name, lambda: AutoConfig.from_pretrained(name, **source))
     custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not custom:
         raise UserError(
@@ -59,15 +68,20 @@ def context_length(config: Any) -> int | None:
 
 def load_tokenizer(model: ModelArguments) -> Any:
     """The tokenizer with the recipe's tokens added. It always has a pad token."""
-    key, name = _tokenizer_source(model)
-    source = _source(model) if key == "model_name_or_path" else _source(model) | {"revision": None}
+    key = _tokenizer_key(model)
+    name, folder = getattr(model, key), _folder(model, key, _TOKENIZER_FILES)
+    options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "cache_dir": model.cache_dir}
+    with suppress(OSError, ValueError):  # A tokenizer needs no config. With one, a few are known by the model's name.
+        options["config"] = config = AutoConfig.from_pretrained(folder, **options)
+        config.name_or_path = name
     try:
-        tokenizer = fetch(key, name, lambda: AutoTokenizer.from_pretrained(name, **source))
+        tokenizer = fetch(key, name, lambda: AutoTokenizer.from_pretrained(folder, **options))
     except UserError as error:
         raise UserError(f"{error} If it holds no tokenizer, name one with tokenizer_name_or_path.") from error
     # Without tokenizer files, transformers builds the architecture's tokenizer around an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'{key} "{name}" holds no tokenizer. Name one with tokenizer_name_or_path.')
+    tokenizer.name_or_path = name
     # Ids from here on are new to the model, even where its padded embedding already has rows for them.
     tokenizer.first_new_id = len(tokenizer)
     tokenizer.add_tokens(model.added_tokens or [])
@@ -82,8 +96,12 @@ def load_tokenizer(model: ModelArguments) -> Any:
 def load_weights(model: ModelArguments, **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained` of the recipe's model."""
     name = model.model_name_or_path
+    folder = _folder(model, "model_name_or_path", r"(generation_)?config\.json", WEIGHTS)
+    # Code, or an adapter's base, may lie in another repo. Otherwise the Hub would only be asked for what it lacks.
+    elsewhere = model.trust_remote_code or (folder / "adapter_config.json").exists()
+    options["local_files_only"] = not elsewhere and any((folder / file).exists() for file in WEIGHTS)
     # On a GPU transformers would download kernels from the Hub, and fail on a machine that cannot reach it.
-    options |= {**_source(model), "output_loading_info": True, "use_kernels": False}
+    options |= {**_source(model, folder), "output_loading_info": True, "use_kernels": False}
     with quantizable_layers() if "quantization_config" in options else nullcontext():
         loaded, found = fetch("model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **options))
     # transformers draws what is missing at random, and only warns.
@@ -95,24 +113,50 @@ def load_weights(model: ModelArguments, **options: Any) -> Any:
     return loaded
 
 
-def _source(model: ModelArguments) -> dict[str, Any]:
-    return {
-        "revision": model.model_revision,
-        "cache_dir": model.cache_dir,
-        "trust_remote_code": model.trust_remote_code,
-    }
+def _source(model: ModelArguments, folder: Path) -> dict[str, Any]:
+    """For loading by name, which the model and its adapter then record, what `folder` holds."""
+    commit = None if folder == Path(model.model_name_or_path) else folder.name
+    return {"revision": commit, "cache_dir": model.cache_dir, "trust_remote_code": model.trust_remote_code}
 
 
-def _tokenizer_source(model: ModelArguments) -> tuple[str, str]:
+def _folder(model: ModelArguments, key: str, needed: str, weights: tuple[str, ...] = ()) -> Path:
+    name = getattr(model, key)
+    if Path(name).exists():
+        return Path(name)
+    revision = model.model_revision if key == "model_name_or_path" else None
+    with _explained(key, name):
+        return download(name, revision, model.cache_dir, needed, weights)
+
+
+def _tokenizer_key(model: ModelArguments) -> str:
     if model.tokenizer_name_or_path:
-        return "tokenizer_name_or_path", model.tokenizer_name_or_path
-    if adapter := model.adapter_name_or_path:
-        # An adapter's own tokenizer has the tokens and the template that it was trained with.
-        def find_tokenizer() -> str | None:
-            return cached_file(
-                adapter, "tokenizer_config.json", cache_dir=model.cache_dir, _raise_exceptions_for_missing_entries=False
-            )
+        return "tokenizer_name_or_path"
+    # An adapter's own tokenizer has the tokens and the template that it was trained with.
+    key, file = "adapter_name_or_path", "tokenizer_config.json"
+    return key if model.adapter_name_or_path and (_folder(model, key, file) / file).exists() else "model_name_or_path"
 
-        if fetch("adapter_name_or_path", adapter, find_tokenizer):
-            return "adapter_name_or_path", adapter
-    return "model_name_or_path", model.model_name_or_path
+
+@contextmanager
+def _explained(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_transient(error):
+            raise RunError(
+                f'{key} "{name}": the download failed ({describe(error)}). Check the connection and run again, '
+                "or name a local folder."
+            ) from error
+        if not isinstance(error, OSError | ValueError | SafetensorError | RevisionResolutionError):
+            raise
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f'{key} "{name}": the disk is full. Make room, or set "cache_dir".') from error
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f'{key} "{name}" comes with its own Python code. If you trust it, set trust_remote_code to true.'
+            ) from error
+        if isinstance(error, HFValidationError) or response_of(error) is not None:
+            raise UserError(
+                f'{key} "{name}" cannot be loaded. It is no folder, and the Hub does not give it ({describe(error)}). '
+                "Check the name and the revision; a private or gated model needs `hf auth login`."
+            ) from error
+        raise UserError(f'{key} "{name}" cannot be loaded. {" ".join(str(error).split())}') from error

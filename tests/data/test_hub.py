@@ -8,7 +8,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +16,7 @@ import pytest
 from huggingface_hub import HfFileSystem, constants
 
 from hf_ext import retry
+from hf_ext.data.hub import HubRepo
 from hf_ext.errors import RunError, UserError
 from tests.data.rows import answers, pairs
 
@@ -43,6 +44,10 @@ def parquet(tag):
     return sink.getvalue().to_pybytes()
 
 
+def oid(body):
+    return hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
+
+
 COMMITS = {
     NEW: {
         "README.md": CARD,
@@ -62,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(hub.failures.pop(), b"", {"Retry-After": "0"})
         if match := re.fullmatch(r"/api/datasets/me/set(?:/revision/(\w+))?", path):
             commit = OLD if match[1] in ("v1", OLD) else NEW
-            info = {"id": "me/set", "sha": commit, "siblings": [{"rfilename": name} for name in COMMITS[commit]]}
+            info = {"id": "me/set", "sha": commit, "siblings": [{"rfilename": "README.md"}]}  # cut short
             return self.reply(200, json.dumps(info).encode())
         if match := re.fullmatch(r"/datasets/me/set/resolve/(\w+)/(.+)", path):
             body = COMMITS[match[1]][match[2]]
@@ -71,9 +76,14 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(206, body[int(part[1]) : int(part[2]) + 1], headers)
             return self.reply(200, body, headers)
         if match := re.fullmatch(r"/api/datasets/me/set/tree/(\w+)/?(.*)", path):
-            files = [(name, body) for name, body in COMMITS[match[1]].items() if os.path.dirname(name) == match[2]]
-            tree = [{"type": "file", "path": name, "size": len(body), "oid": NEW} for name, body in files]
-            return self.reply(200, json.dumps(tree).encode())
+            query, files = dict(parse_qsl(urlsplit(self.path).query.lower())), COMMITS[match[1]]
+            names = [name for name in files if query["recursive"] == "true" or os.path.dirname(name) == match[2]]
+            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": oid(files[name])} for name in names]
+            page = int(query.get("page", 0))
+            link = f'<{constants.ENDPOINT}{path}?recursive={query["recursive"]}&page={page + 1}>; rel="next"'
+            return self.reply(
+                200, json.dumps(tree[page : page + 1]).encode(), {"Link": link} if tree[page + 1 :] else {}
+            )
         self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
@@ -130,6 +140,11 @@ def test_config_split_and_revision_choose_the_files(keys, tag, streaming, hub, p
 def test_what_the_hub_lacks_is_named(source, message, hub, prepare):
     with pytest.raises(UserError, match=message):
         prepare(source)
+
+
+def test_every_page_of_the_listing_is_read_and_a_file_is_known_by_its_git_hash(hub, tmp_path):
+    repo = HubRepo.resolve("me/set", None, None, tmp_path)
+    assert (repo.commit, repo.files) == (NEW, {name: oid(body) for name, body in COMMITS[NEW].items()})
 
 
 def test_rate_limits_are_retried_a_bounded_number_of_times(hub, prepare):
