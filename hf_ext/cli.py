@@ -8,7 +8,8 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from hf_ext.errors import RunError, UserError
+from hf_ext.console import printable, say
+from hf_ext.errors import RunError, UserError, naming_full_disk
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -16,15 +17,16 @@ def main(argv: list[str] | None = None) -> int:
     if argv[:1] == ["run"]:
         return import_module("hf_ext.run").main(argv[1:])
     try:
-        command, options = parse(argv)
-        if command == "recipes":
-            recipes(**options)
-        elif command == "report":
-            print(import_module("hf_ext.outputs.report").write_report(**options))
-        else:
-            _run_with_libraries(command, options)
+        with naming_full_disk():
+            command, options = parse(argv)
+            if command == "recipes":
+                recipes(**options)
+            elif command == "report":
+                print(printable(str(import_module("hf_ext.outputs.report").write_report(**options))))
+            else:
+                _run_with_libraries(command, options)
     except (RunError, OSError) as error:
-        print(error, file=sys.stderr)
+        say(error, on_any_rank=True)
         return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         return 130
@@ -33,6 +35,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def parse(argv: list[str]) -> tuple[str, dict]:
     """The subcommand, and the keyword arguments of its function."""
+    if argv and argv[0].startswith("--") and argv[0] != "--help":
+        raise UserError(f"Write the command before {argv[0].partition('=')[0]}. `hf-ext --help` lists the commands.")
     parser = _parser()
     parsed, rest = parser.parse_known_args(argv or ["--help"])
     options = vars(parsed)
@@ -40,7 +44,9 @@ def parse(argv: list[str]) -> tuple[str, dict]:
     if command in ("run", "check"):
         options["argv"] = rest
     elif rest:
-        raise UserError(f"hf-ext {command} does not take {' '.join(rest)}. `hf-ext {command} --help` lists its flags.")
+        # A flag's value is not repeated, since it may be a token.
+        extra = " ".join([word.partition("=")[0] for word in rest if word.startswith("-")] or rest)
+        raise UserError(f"hf-ext {command} does not take {extra}. `hf-ext {command} --help` lists its flags.")
     return command, options
 
 
@@ -72,7 +78,7 @@ def _run_with_libraries(command: str, options: dict) -> None:
     with quiet_libraries():
         written = action(**options)
     if written:
-        print(*written if isinstance(written, list) else [written], sep="\n")
+        print(printable("\n".join(written) if isinstance(written, list) else str(written)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -116,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("report", "write a run's report.html, or compare several runs")
     add("output_dirs", metavar="OUTPUT_DIR", nargs="+", type=_run_folder, help="running, stopped or finished")
-    add("--output", dest="path", metavar="FILE", type=Path, help="default: OUTPUT_DIR/report.html or comparison.html")
+    add("--output", metavar="PATH", help="a file or a folder (default: OUTPUT_DIR/report.html or comparison.html)")
 
     add = command("merge", "merge a run's adapter into a 16-bit model", folder=True)
     add("--merge_base", dest="base", choices=["dequantized", "original"], help="QLoRA's base (default: the recipe's)")
@@ -127,6 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--hub_merged_model_id", dest="merged_repo_id", metavar="REPO", help="the repo for merged/")
     add("--hub_private_repo", dest="private", metavar="true|false", type=_boolean, help="false allows a public repo")
     add("--hub_max_retries", dest="max_retries", metavar="N", type=_at_least(0), help="tries after the first")
+    add("--hub_token", dest="token", metavar="TOKEN", help="default: HF_TOKEN or the saved login")
     return parser
 
 

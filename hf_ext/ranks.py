@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 
-from hf_ext.errors import RunError
+from hf_ext.errors import RunError, naming_full_disk
 
 T = TypeVar("T")
 
@@ -42,7 +42,8 @@ def failing_together(where: object) -> Iterator[None]:
     """Wait for all ranks, and raise on each what failed on any, so that none is left waiting for a dead one."""
     own = None
     try:
-        yield
+        with naming_full_disk():
+            yield
     except RunError as error:
         own = error
     except (OSError, SafetensorError) as error:

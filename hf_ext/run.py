@@ -1,14 +1,14 @@
 """Train from a recipe: `python -m hf_ext.run RECIPE [--key value ...]`."""
 
-import errno
 import sys
 import time
 from dataclasses import replace
 
 from hf_ext.console import is_rank_zero, say
-from hf_ext.errors import RunError
+from hf_ext.errors import RunError, naming_full_disk
 from hf_ext.launcher import follow_launcher
-from hf_ext.recipe import Recipe, load_recipe
+from hf_ext.recipe import Recipe
+from hf_ext.runner.origins import load_with_origins
 from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.quiet import importing, quiet_libraries
 from hf_ext.runner.signals import Signals, Stopped
@@ -21,11 +21,12 @@ def run(recipe: Recipe, signals: Signals) -> None:
         from hf_ext.model import load_model
         from hf_ext.model.identity import at_commit
         from hf_ext.runner.deliver import deliver
-        from hf_ext.runner.prepare import prepare
+        from hf_ext.runner.pins import prepare_pinned
         from hf_ext.runner.start import build_trainer, open_folder, run_arguments
         from hf_ext.runner.train import train
 
-    tokenizer, data = prepare(recipe)  # Before the process group starts, so that no rank can time out waiting.
+    # Before the process group starts, so that no rank can time out waiting.
+    recipe, tokenizer, data = prepare_pinned(recipe)
     with open_folder(recipe, data) as claim:
         if claim.record.trained:
             advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
@@ -45,10 +46,10 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     signals = Signals()
     try:
-        with signals.handled():
+        with signals.handled(), naming_full_disk():
             follow_launcher(lambda: signals.deferring)
             with importing():
-                recipe = load_recipe(argv)
+                recipe = load_with_origins(argv)
                 refuse_other_settings(recipe)
                 from hf_ext.engines import relaunch_if_needed
             if (status := relaunch_if_needed(recipe, argv)) is not None:
@@ -62,13 +63,8 @@ def main(argv: list[str] | None = None) -> int:
         if not is_rank_zero():
             # The launcher ends all ranks when one exits. If rank 0 has the same error, that is its one printing.
             time.sleep(SECONDS_FOR_RANK_ZERO)
-        print(error, file=sys.stderr)
+        say(error, on_any_rank=True)
         return error.exit_status
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        print(f"The disk is full ({error}). Make room, and run the same command again.", file=sys.stderr)
-        return 1
     return 0
 
 

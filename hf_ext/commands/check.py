@@ -3,9 +3,11 @@
 import io
 import json
 import math
+import os
 from contextlib import nullcontext, redirect_stderr
 from dataclasses import asdict, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,17 @@ from hf_ext.commands.findings import Findings, Memory, Schedule
 from hf_ext.console import say
 from hf_ext.data import PreparedData, dump_examples
 from hf_ext.data.order import StepBatches
+from hf_ext.data.readers import kind_of
 from hf_ext.engines import machine_settings, training_arguments
 from hf_ext.engines.zero import read_deepspeed
+from hf_ext.errors import UserError
 from hf_ext.model import empty_model
 from hf_ext.model.precision import NAMES, native_dtypes
+from hf_ext.outputs.folder import data_paths
+from hf_ext.outputs.named import check_named, inputs_of, replacing_named
 from hf_ext.outputs.report.excerpts import spans
-from hf_ext.recipe import Recipe, changed_settings, load_recipe
+from hf_ext.recipe import Recipe, changed_settings
+from hf_ext.runner.origins import load_with_origins
 from hf_ext.runner.prepare import prepare, settle_steps, step_batches
 from hf_ext.step.budget import MB, budget_bytes
 from hf_ext.step.memory import Workload, estimate_memory
@@ -37,15 +44,27 @@ ASSUMED_GPU_MB = 80_000
 
 
 def check(argv: list[str], as_json: bool, dump: str | None, gpus: int | None) -> None:
-    recipe = load_recipe(argv)
+    recipe = load_with_origins(argv)
+    if dump:
+        _check_dump(Path(dump), recipe)
     tokenizer, data = prepare(recipe)
     if dump:
-        say(f"Wrote {dump_examples(data, dump):,} examples to {dump}.")
+        with replacing_named(Path(dump)) as draft:
+            count = dump_examples(data, draft)
+        say(f"Wrote {count:,} examples to {dump}.")
     findings = inspect(recipe, tokenizer, data, gpus)
     if as_json:
         print(json.dumps(asdict(findings), indent=2))
     else:
         show(findings)
+
+
+def _check_dump(path: Path, recipe: Recipe) -> None:
+    check_named("--dump", path, inputs_of(recipe.settings) | dict.fromkeys(recipe.files, "the recipe"))
+    real = os.path.realpath(path)
+    for source in map(os.path.realpath, data_paths(recipe.settings)) if kind_of(real) else ():
+        if Path(real).is_relative_to(source) or Path(real).match(source.replace("**/", "")) or Path(real).match(source):
+            raise UserError(f"--dump {path} would be read as data, since {source} takes it in. Name another file.")
 
 
 def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None) -> Findings:

@@ -10,6 +10,11 @@ from hf_ext.engines.config_file import read_object
 from hf_ext.errors import UserError
 
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
+_SCHEDULES = {
+    "WarmupLR": ("constant", "constant_with_warmup"),
+    "WarmupDecayLR": ("linear",),
+    "WarmupCosineLR": ("cosine",),
+}
 
 
 def deepspeed_file(name: str) -> str:
@@ -30,6 +35,13 @@ def read_deepspeed(value: str | Mapping[str, Any]) -> dict[str, Any]:
     return read_object("deepspeed", value)
 
 
+def lasting_settings(value: str | Mapping[str, Any]) -> dict[str, Any]:
+    """What a resumed run must keep. Sizes of buckets and the like may be tuned, and the rest follows the recipe."""
+    zero = read_deepspeed(value).get("zero_optimization", {})
+    offload = {key: zero.get(key, {}).get("device", "none") for key in ("offload_optimizer", "offload_param")}
+    return {"stage": zero.get("stage", 0), **offload, **stated_precision(read_deepspeed(value))}
+
+
 def stated_precision(config: Mapping[str, Any]) -> dict[str, bool]:
     """The values of bf16 and fp16 that the configuration does not leave to the recipe."""
     values = {key: config.get(key, {}).get("enabled", "auto") for key in ("bf16", "fp16")}
@@ -45,6 +57,7 @@ def reconcile(config: dict[str, Any], name: str, training: Mapping[str, Any], pr
         raise UserError("\n  ".join([f"deepspeed {name} contradicts the recipe:", *conflicts]))
     # An optimizer that agrees with the recipe's gives way to it, which also spares biases and norms from decay.
     config.pop("optimizer", None)
+    config.pop("scheduler", None)
     config.setdefault("zero_force_ds_cpu_optimizer", False)
     for key in (
         "gradient_accumulation_steps",
@@ -62,8 +75,15 @@ def reconcile(config: dict[str, Any], name: str, training: Mapping[str, Any], pr
     return config
 
 
+def _is_recipes_schedule(scheduler: Mapping[str, Any], training: Mapping[str, Any]) -> bool:
+    ours = {"warmup_min_lr": 0, "warmup_max_lr": training["learning_rate"], "warmup_type": "linear"}
+    ours |= {"warmup_num_steps": training["warmup_steps"], "total_num_steps": training["max_steps"]}
+    same_kind = training["lr_scheduler_type"] in _SCHEDULES.get(scheduler.get("type", ""), ())
+    return same_kind and all(value in ("auto", ours.get(key)) for key, value in scheduler.get("params", {}).items())
+
+
 def _conflicts(config: Mapping[str, Any], training: Mapping[str, Any], processes: int | None) -> Iterator[str]:
-    if "scheduler" in config:
+    if "scheduler" in config and not _is_recipes_schedule(config["scheduler"], training):
         yield (
             f"its scheduler {config['scheduler'].get('type')} would replace lr_scheduler_type "
             f'"{training["lr_scheduler_type"]}". Remove "scheduler".'

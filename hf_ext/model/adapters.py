@@ -86,6 +86,8 @@ def _saved_config(base: Any, model: ModelArguments, tokenizer: Any, token_ids: l
     name = str(model.adapter_name_or_path)
     config = fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(name, cache_dir=model.cache_dir))
     config.inference_mode = False
+    if hasattr(config, "lora_dropout"):
+        config.lora_dropout = model.lora_dropout
     config.base_model_name_or_path = model.model_name_or_path
     rows = getattr(config, "trainable_token_indices", None) or []
     trained = {i for ids in rows.values() for i in ids} if isinstance(rows, dict) else set(rows)

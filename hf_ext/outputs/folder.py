@@ -15,8 +15,10 @@ from hf_ext.outputs import owned
 from hf_ext.outputs.atomic import write_text
 from hf_ext.outputs.checkpoints import commit_staged, list_checkpoints
 from hf_ext.outputs.model_files import MODEL_FILES
+from hf_ext.outputs.moved import find_moved
 
 FORMAT_VERSION = 1
+_MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "dataset", "eval_dataset", "chat_template")
 
 
 @dataclass(kw_only=True)
@@ -29,6 +31,7 @@ class RunRecord:
     data_fingerprint: str
     base_commit: str | None = None  # of a model on the Hub, as the first launch found it
     local_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint for each key that names a folder
+    contents: dict[str, Any] = field(default_factory=dict)  # of the config files that keys name, wherever they lie
     unexpanded: dict[str, Any] = field(
         default_factory=dict
     )  # the keys that were written with a ${VARIABLE}, as written
@@ -46,8 +49,9 @@ class RunRecord:
 
 
 class OutputFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | os.PathLike[str], base: str | None = None) -> None:
+        """`base` is where the run's base model lies now, if the user has said so."""
+        self.path, self.base = Path(path), base
         self.recipe = self.path / "recipe.json"
         self.run = self.path / "run.json"
         self.metrics = self.path / "metrics.json"
@@ -99,13 +103,22 @@ class OutputFolder:
     def require_final(self) -> None:
         if not self.final.is_dir():
             raise UserError(f"{self.path} has no final/: its training has not finished. Run its recipe again.")
+        if not self.read_run().trained:
+            raise UserError(
+                f"The run in {self.path} has not finished, and {self.final} is not its model yet. Run its recipe again."
+            )
 
     def has_merged(self) -> bool:
         """Whether merged/ is this run's merge, and neither an earlier run's nor the user's."""
         return self.merged.is_dir() and self.read_run().merged_with is not None
 
     def read_recipe(self) -> dict[str, Any]:
-        return self._read(self.recipe)
+        """With the paths that have moved since set to where they lie now."""
+        settings, weights = self._read(self.recipe), owned.read_json(self.run).get("local_weights", {})
+        for key, value in settings.items():
+            if key in weights or key in _MAY_MOVE:
+                settings[key] = _where_now(value, self.path, weights.get(key))
+        return settings | ({"model_name_or_path": self.base} if self.base else {})
 
     def write_recipe(self, settings: dict[str, Any]) -> None:
         write_json(self.recipe, settings)
@@ -131,6 +144,22 @@ class OutputFolder:
             raise UserError(f"{self.path} has no {path.name}. Give the output_dir of an hf_ext run.") from None
         except ValueError as error:
             raise UserError(f"{path} is not valid JSON: {error}. Restore the file, or use another folder.") from None
+
+
+def data_paths(settings: dict[str, Any]) -> list[str]:
+    """The files, folders, globs and Hub ids that a recipe's settings take their rows from."""
+    values = [settings.get(key) or [] for key in ("dataset", "eval_dataset")]
+    entries = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
+    return [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
+
+
+def _where_now(value: Any, near: Path, fingerprint: str | None) -> Any:
+    if isinstance(value, list):
+        return [_where_now(entry, near, fingerprint) for entry in value]
+    if isinstance(value, dict):
+        return value | {"path": _where_now(value["path"], near, fingerprint)}
+    is_path = isinstance(value, str) and (fingerprint or os.path.isabs(value))
+    return find_moved(value, near, fingerprint) if is_path and not os.path.exists(value) else value
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -25,6 +25,8 @@ from hf_ext.outputs.model_files import holds_weights
 LISTING = ".hf_ext"
 CARD = "README.md"
 _SIGNATURE = re.compile(rb"(.*\n)<!-- hf_ext keeps this \w+ up to date until you edit it\. (\w{8}) -->\n", re.DOTALL)
+# A format-1 folder's page has no last line of ours.
+_UNSIGNED_PAGE = re.compile(rb"\s*<!doctype html>.{0,2000}? \xc2\xb7 hf_ext</title>.*</html>", re.DOTALL)
 
 
 # ---- Pages and cards ----
@@ -32,16 +34,20 @@ _SIGNATURE = re.compile(rb"(.*\n)<!-- hf_ext keeps this \w+ up to date until you
 
 def write_signed(path: Path, text: str, what: str) -> None:
     """Write whole lines of HTML or Markdown, and a last one by which `is_signed` knows them."""
+    with atomic(path) as draft:
+        draft.write_bytes(signed(text, what))
+
+
+def signed(text: str, what: str) -> bytes:
     content = text.encode(errors="backslashreplace")
     last_line = f"<!-- hf_ext keeps this {what} up to date until you edit it. {zlib.crc32(content):08x} -->\n"
-    with atomic(path) as draft:
-        draft.write_bytes(content + last_line.encode())
+    return content + last_line.encode()
 
 
 def is_signed(content: bytes) -> bool:
     """Whether this is a page or a card just as hf_ext wrote it."""
     match = _SIGNATURE.fullmatch(content)
-    return match is not None and match[2] == b"%08x" % zlib.crc32(match[1])
+    return match[2] == b"%08x" % zlib.crc32(match[1]) if match else _UNSIGNED_PAGE.fullmatch(content) is not None
 
 
 def may_write_signed(path: Path) -> bool:
@@ -104,6 +110,15 @@ def write_listing(folder: Path, names: Collection[str]) -> None:
     write_text(folder / LISTING, json.dumps({"checksums": checksums(folder, names)}, indent=2))
 
 
+def rewrite(folder: Path, name: str, text: str) -> None:
+    """Change one file of ours. One that the user has edited stays as it is."""
+    listing = read_listing(folder)
+    if checksums(folder, [name]).items() <= listing.get("checksums", {}).items():
+        write_text(folder / name, text)
+        listing["checksums"] |= checksums(folder, [name])
+        write_text(folder / LISTING, json.dumps(listing, indent=2))
+
+
 def read_listing(folder: Path) -> dict[str, Any]:
     """Empty for a folder that is not ours."""
     return {} if folder.is_symlink() else read_json(folder / LISTING)
@@ -137,12 +152,16 @@ def move_free(source: Path, target: Path, names: Iterable[str]) -> None:
 def delete(folder: Path, names: Iterable[str]) -> None:
     """Delete those files in turn, and the folders that are then empty. A link and what it leads to both stay."""
     present = set(files_in(folder))
-    for name in names:
-        if name in present and not (folder / name).is_symlink():
-            (folder / name).unlink(missing_ok=True)
+    delete_files(folder / name for name in names if name in present)
     for parent, _, _ in [] if folder.is_symlink() else os.walk(folder, topdown=False):
         with suppress(OSError):
             os.rmdir(parent)
+
+
+def delete_files(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if not path.is_symlink():
+            path.unlink(missing_ok=True)
 
 
 def files_in(folder: Path, patterns: Iterable[str] | None = None) -> list[str]:

@@ -4,6 +4,7 @@ A field's help text and limits feed `--help`, the JSON Schema, the checks and do
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 DatasetFormat = Literal[
@@ -46,7 +47,9 @@ class ModelArguments:
     cache_dir: str | None = key(None, "Where downloads and the token cache go. Default: Hugging Face's cache.")
     added_tokens: list[str] | None = key(None, "Tokens to add to the vocabulary. Their embeddings are trained.")
     pad_token: str | None = key(None, "The padding token, added to the vocabulary if it is new.")
-    adapter_name_or_path: str | None = key(None, "An existing adapter to go on training. It keeps its own shape.")
+    adapter_name_or_path: str | None = key(
+        None, "An existing adapter to go on training. It keeps its own shape and base."
+    )
     finetune_type: Literal["full", "lora", "qlora"] = key(
         "lora", "Train every weight, an adapter, or an adapter on a quantized base."
     )
@@ -188,6 +191,7 @@ class Recipe:
     settings: dict[str, Any]
     # Those of the settings that were written with a ${VARIABLE}, as written. Its value never leaves the machine.
     unexpanded: dict[str, Any] = field(default_factory=dict)
+    files: tuple[Path, ...] = field(default=(), compare=False)  # the recipe's own, and its parents'
 
     @property
     def data_seed(self) -> int:

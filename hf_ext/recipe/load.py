@@ -1,5 +1,6 @@
 """From the command line to a checked Recipe."""
 
+from collections.abc import Callable
 from typing import Any
 
 from hf_ext.console import say
@@ -11,20 +12,21 @@ from hf_ext.recipe.precedence import NEEDS, RIVALS, default_of, is_on, overlay
 from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.rules import problems
 from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, LEARNING_RATES, OWN_KEYS, RECORDED, all_keys
-from hf_ext.recipe.values import as_written, has_variable
+from hf_ext.recipe.values import as_written, variables_in
 
 _NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir")
 _FIXED_KEYS = {name for keys in FIXED.values() for name in keys}
 
 
-def load_recipe(argv: list[str]) -> Recipe:
+def load_recipe(argv: list[str], add_layers: Callable[[list[Layer]], list[Layer]] = list) -> Recipe:
     """Read `RECIPE [--key value ...]`. Raises UserError for a bad recipe, before any model or data is touched."""
     if {"-h", "--help"} & set(argv):
         print(help_text())
         raise SystemExit(0)
     layers = read_layers(argv)
-    given, origins = overlay(layers)
     file = layers[-2] if len(layers) > 1 else layers[-1]
+    layers = add_layers(layers)
+    given, origins = overlay(layers)
     if {"max_steps", "num_train_epochs"} <= given.keys():
         # Scripts commonly hold both, and upstream's rule for that is well known.
         say(f"{origins['max_steps']}: max_steps {given['max_steps']} takes the place of num_train_epochs.")
@@ -50,6 +52,7 @@ def load_recipe(argv: list[str]) -> Recipe:
         training=training,
         settings=settings,
         unexpanded={name: value for name, value in _unexpanded(layers).items() if name in settings},
+        files=tuple(layer.path for layer in layers if layer.path),
     )
 
 
@@ -61,7 +64,7 @@ def changed_settings(recipe: Recipe) -> dict[str, Any]:
 
 def _unexpanded(layers: list[Layer]) -> dict[str, Any]:
     written = {todays_name(name): value for layer in layers for name, value in layer.values.items()}
-    return {name: value for name, value in written.items() if has_variable(value)}
+    return {name: value for name, value in written.items() if variables_in(value)}
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from hf_ext.console import say
 from hf_ext.errors import UserError
 from hf_ext.recipe.keys import did_you_mean, shown
 from hf_ext.recipe.layers import Layer
-from hf_ext.recipe.old_names import OLD_NAMES, translate
+from hf_ext.recipe.old_names import OLD_NAMES, todays_name, translate
 from hf_ext.recipe.upstream import all_keys
-from hf_ext.recipe.values import MissingVariable, resolve
+from hf_ext.recipe.values import MissingVariable, resolve, with_variables
 
 # A new value on the left drops the inherited keys on the right.
 TIED = {
@@ -37,16 +37,23 @@ class Need:
     on: str
     holds: Callable[[Any], Any]
     wanted: str
+    overriding: tuple[str, ...] = ()  # the keys that still count when they are set with or after that one
 
 
 _SHAPE = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "lora_bias")
 _SHAPE_KEYS = (*_SHAPE, "use_rslora", "use_dora")
-_NO_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+NO_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 NEEDS = [
     Need((*_SHAPE_KEYS, "adapter_name_or_path", "merge"), "finetune_type", lambda v: v != "full", "lora or qlora"),
     Need(("bits", "quant_type", "double_quant", "merge_base"), "finetune_type", lambda v: v == "qlora", "qlora"),
     Need(("quant_type", "double_quant"), "bits", lambda v: v == 4, "4"),
-    Need(_SHAPE_KEYS, "adapter_name_or_path", lambda v: not v, "unset, since an adapter keeps its own shape"),
+    Need(
+        _SHAPE_KEYS,
+        "adapter_name_or_path",
+        lambda v: not v,
+        "unset, since an adapter keeps its own shape",
+        ("lora_dropout",),
+    ),
     Need(("hub_merged_model_id",), "merge", bool, "true"),
     Need(("wandb_project", "wandb_entity"), "report_to", lambda v: "wandb" in v, "wandb"),
     Need(("fsdp_config",), "fsdp", bool, "true"),
@@ -55,7 +62,7 @@ NEEDS = [
     Need(
         ("warmup_steps",),
         "lr_scheduler_type",
-        lambda v: v not in _NO_WARMUP,
+        lambda v: v not in NO_WARMUP,
         "one that warms up, such as constant_with_warmup",
     ),
     Need(("eval_steps",), "eval_strategy", lambda v: v in (None, "steps"), "steps"),
@@ -115,7 +122,19 @@ def overlay(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
         names = [name for name, cause in dropped_by.items() if cause.label == label]
         say(f"{label} drops the inherited {', '.join(names)}.")
     values = _resolved(settings)
-    return values, {name: settings[name].layer.where for name in values}
+    return values, {name: with_variables(settings[name].layer.where, settings[name].written) for name in values}
+
+
+def value_in(layers: list[Layer], name: str) -> Any:
+    """What the last layer that sets a key sets it to. None if that is no valid value, which `overlay` reports."""
+    for layer in reversed(layers):
+        for written_as, written in layer.values.items():
+            if todays_name(written_as) == name:
+                try:
+                    return _Setting(name, written, layer, 0).value()
+                except UserError:
+                    return None
+    return None
 
 
 def _resolved(settings: dict[str, _Setting]) -> dict[str, Any]:
@@ -165,6 +184,7 @@ def _idle(need: Need, settings: dict[str, _Setting], cause: _Setting | None) -> 
     if need.holds(default_of(need.on) if value is None else value):
         return []
     idle = [settings[name] for name in need.keys if name in settings]
+    idle = [each for each in idle if each.name not in need.overriding or (cause and cause.level > each.level)]
     for setting in idle:
         if setting.value_or_text() and not (cause and cause.level > setting.level):
             raise UserError(

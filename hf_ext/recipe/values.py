@@ -21,7 +21,7 @@ _NAMES = re.compile(r"[\w.]+(\s*,\s*[\w.]+)*")
 _NAME_LISTS = ("lora_target_modules", "lora_modules_to_save", "report_to")
 _FREE_FORM = ("deepspeed", "fsdp_config", "lr_scheduler_kwargs", "activation_checkpointing_kwargs")
 _MODELS = ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path")
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|parquet|arrow|txt|jinja)$", re.IGNORECASE)
 
 
@@ -31,7 +31,7 @@ class MissingVariable(UserError):
 
 def resolve(key: Key, written: Any, where: str, folder: Path | None) -> Any:
     """The checked value, or None where the key is to go back to its default."""
-    value = expand(written, f"{where}: {key.name}")
+    value, where = expand(written, f"{where}: {key.name}"), with_variables(where, written)
     if value is None or (isinstance(value, str) and value.strip().lower() in _UNSET):
         # Upstream's null means "no reports" and "no limit", which are not the runner's defaults.
         return {"report_to": [], "save_total_limit": 0}.get(key.name)
@@ -71,8 +71,13 @@ def expand(value: Any, where: str) -> Any:
     return _map_text(value, lambda text: _VARIABLE.sub(fill, text))
 
 
-def has_variable(written: Any) -> bool:
-    return any(name for name, _ in _VARIABLE.findall(repr(written)))
+def variables_in(written: Any) -> list[str]:
+    return [name for name, _ in _VARIABLE.findall(repr(written)) if name]
+
+
+def with_variables(where: str, written: Any) -> str:
+    """For a message about a value: where it was written, and the variables that went into it."""
+    return f"{where}, with {' and '.join(names)} from the environment" if (names := variables_in(written)) else where
 
 
 def as_written(value: Any) -> Any:
@@ -155,7 +160,7 @@ def _input(name: str, text: str, where: str, folder: Path | None, advice_if_loca
     # A copy of a bundled recipe still finds its data.
     if text.startswith("samples/") and (RECIPES / text).is_file():
         return str(RECIPES / text)
-    if not advice_if_local and _HUB_ID.fullmatch(text) and not _FILE_SUFFIX.search(text):
+    if not advice_if_local and HUB_ID.fullmatch(text) and not _FILE_SUFFIX.search(text):
         return text
     if "://" in text:
         hub = "" if advice_if_local else ", or give a Hub id such as owner/name"

@@ -1,11 +1,14 @@
 """What follows final/: the card, the merge, the report and the push. A finished run does whichever it still owes."""
 
 import gc
+import json
+import os
 
 import torch
 import torch.distributed as dist
 
 from hf_ext.console import is_rank_zero, say
+from hf_ext.outputs import owned
 from hf_ext.outputs.card import write_card
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.hub import push
@@ -25,6 +28,7 @@ def deliver(recipe: Recipe, claim: Claim) -> None:
     if not is_rank_zero():
         return
     run, folder = recipe.run, claim.folder
+    _follow_moved_base(recipe, folder)
     write_card(folder.path)
     try:
         if run.merge and not (folder.merged.exists() and claim.record.merged_with == run.merge_base):
@@ -37,6 +41,14 @@ def deliver(recipe: Recipe, claim: Claim) -> None:
     addresses = _push_what_is_owed(run, folder) if run.push_to_hub else []
     folder.update_run(overwriting=False)
     say_result(recipe, folder, addresses)
+
+
+def _follow_moved_base(recipe: Recipe, folder: OutputFolder) -> None:
+    """PEFT finds an adapter's base by the path in its config."""
+    config, base = owned.read_json(folder.final / "adapter_config.json"), recipe.model.model_name_or_path
+    if config and os.path.isdir(base) and not os.path.isdir(config["base_model_name_or_path"]):
+        moved = json.dumps(config | {"base_model_name_or_path": base}, indent=2)
+        owned.rewrite(folder.final, "adapter_config.json", moved)
 
 
 def _push_what_is_owed(run: RunArguments, folder: OutputFolder) -> list[str]:

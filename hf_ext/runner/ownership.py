@@ -1,26 +1,44 @@
 """Which folder a run gets, and keeping every other run out of it."""
 
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from hf_ext.console import say
-from hf_ext.errors import UserError
-from hf_ext.outputs import owned
-from hf_ext.outputs.checkpoints import MANIFEST, list_checkpoints
+from hf_ext.console import is_rank_zero, say
+from hf_ext.errors import UserError, is_disk_full
+from hf_ext.outputs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.recipe import Recipe
 from hf_ext.runner.resume import changed_settings, differences, named_checkpoint, newest_whole, refusal
+from hf_ext.runner.takeover import discard_all_but_models, discard_events, is_inside, refuse_to_discard_inputs
 
 _WAYS_OUT = "choose another output_dir, or pass --overwrite_output_dir to discard it"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Claim:
     folder: OutputFolder
     record: RunRecord
     checkpoint: Path | None  # where training goes on from
+    earlier_run: str | None = None  # the id of a run that is to be overwritten, while the folder is still that run's
+
+    def take_over(self, recipe: Recipe) -> None:
+        """Make the folder this run's."""
+        if is_rank_zero():
+            if self.earlier_run:
+                discard_all_but_models(self.folder)
+            if not self.folder.run.exists():  # Alone, recipe.json would be taken for the user's.
+                self.folder.write_run(self.record)
+            self.folder.write_recipe(recipe.settings)
+            self.folder.write_run(self.record)
+        self.earlier_run = None
+
+    def withdraw(self) -> None:
+        """A launch that never took the folder over leaves nothing in it."""
+        if self.earlier_run:
+            discard_events(self.folder, self.record.run_id)
 
 
 def refuse_other_settings(recipe: Recipe) -> None:
@@ -30,6 +48,21 @@ def refuse_other_settings(recipe: Recipe) -> None:
         return
     if found := changed_settings(folder.read_recipe(), recipe):
         raise refusal(folder.path, found, _WAYS_OUT)
+
+
+def runs_of_same_settings(recipe: Recipe) -> list[RunRecord]:
+    """Those that this launch may turn out to go on with, once its data is known."""
+    folders = [OutputFolder(recipe.training["output_dir"])] if "output_dir" in recipe.training else _numbered(recipe)
+    named = Path(recipe.run.resume_from_checkpoint or "")
+    origins = list_checkpoints(named) or [Checkpoint(named)] if recipe.run.resume_from_checkpoint else []
+    records = []
+    for folder in [*filter(_has_progress, folders), *(OutputFolder(origin.path) for origin in origins)]:
+        with suppress(UserError):  # It is not a run's, or is in a format that this version cannot read.
+            record = folder.read_run()
+            discarded = recipe.run.overwrite_output_dir and folder in folders and not record.overwriting
+            if not (discarded or changed_settings(folder.read_recipe(), recipe)):
+                records.append(record)
+    return records
 
 
 def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
@@ -62,7 +95,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
     if not record.trained:
         named = recipe.run.resume_from_checkpoint
         # The run's own checkpoints are later than another folder's, so the same command can be given again.
-        if goes_on and not (named and _is_inside(named, folder.path)):
+        if goes_on and not (named and is_inside(named, folder.path)):
             checkpoint = newest_whole([c for c in list_checkpoints(folder.path) if c.run_id == record.run_id])
         if named and checkpoint is None:
             checkpoint = named_checkpoint(recipe, record)
@@ -70,31 +103,45 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
                 record = replace(record, base_commit=origin.read_run().base_commit)
         if goes_on and checkpoint is None:
             say(f"{folder.path} has no whole checkpoint, so training starts from the beginning.")
+    claim = Claim(folder, replace(record, overwriting=overwrites), checkpoint.path if checkpoint else None)
     if folder.run.exists() and not goes_on:
-        _discard(folder, recipe)
-    record = replace(record, overwriting=overwrites)
-    folder.write_run(record)
-    folder.write_recipe(recipe.settings)
-    return Claim(folder, record, checkpoint.path if checkpoint else None)
+        claim.earlier_run = folder.read_run().run_id
+    if claim.earlier_run and _has_progress(folder):
+        refuse_to_discard_inputs(folder, recipe)
+        held.callback(claim.withdraw)
+    else:
+        claim.take_over(recipe)
+    return claim
+
+
+def _numbered(recipe: Recipe) -> list[OutputFolder]:
+    """outputs/NAME, NAME-2 and so on, up to the last that exists."""
+    suffixes = {path.name.removeprefix(f"{recipe.name}-") for path in Path("outputs").glob("*-*")}
+    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal() and len(suffix) < 6), default=1)
+    return [_number(recipe, number) for number in range(1, last + 1)]
+
+
+def _number(recipe: Recipe, number: int) -> OutputFolder:
+    return OutputFolder(Path("outputs", recipe.name if number == 1 else f"{recipe.name}-{number}"))
 
 
 def _automatic_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> OutputFolder:
-    base = Path("outputs", recipe.name)
-    suffixes = {path.name.removeprefix(f"{base.name}-") for path in base.parent.glob("*-*")}
-    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal() and len(suffix) < 6), default=1)
-
-    def numbered(number: int) -> OutputFolder:
-        return OutputFolder(base if number == 1 else f"{base}-{number}")
-
-    for folder in map(numbered, range(1, last + 1)):
+    passed_over = []
+    for folder in _numbered(recipe):
         try:
-            same = not _differences(folder, recipe, record)
+            found = _differences(folder, recipe, record) or [f"{name} is not its own" for name in _strangers(folder)]
         except UserError:  # It is not a run's, or is in a format that this version cannot read.
             continue
-        if same and not _strangers(folder):
+        if not found:
             _lock(folder, held)
             return folder
-    return next(folder for folder in map(numbered, count(1)) if _is_free(folder) and _try_lock(folder, held))
+        if _has_progress(folder):
+            passed_over.append((len(found), f"{folder.path} holds a different run ({'; '.join(found)})"))
+    folders = (_number(recipe, number) for number in count(1))
+    free = next(folder for folder in folders if _is_free(folder) and _try_lock(folder, held))
+    if passed_over:
+        say(f"{min(passed_over)[1]}, so this one goes to {free.path}.")
+    return free
 
 
 def _lock(folder: OutputFolder, held: ExitStack) -> None:
@@ -106,19 +153,24 @@ def _try_lock(folder: OutputFolder, held: ExitStack) -> bool:
     try:
         return folder.try_lock(held)
     except OSError as error:
+        if is_disk_full(error):
+            raise
         raise UserError(f"Cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from None
 
 
 def _differences(folder: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:
     found, start = differences(folder, recipe, record), recipe.run.resume_from_checkpoint
-    if start and not _is_inside(start, folder.path) and start != folder.read_recipe().get("resume_from_checkpoint"):
+    saved = folder.read_recipe().get("resume_from_checkpoint", "")
+    moved = not os.path.exists(saved) and Path(saved).name == Path(start or "").name
+    if start and not (is_inside(start, folder.path) or start == saved or moved):
         found.append(f"it did not start from {start}")
     return found
 
 
 def _has_progress(folder: OutputFolder) -> bool:
     """A launch that failed before its first step leaves nothing worth protecting."""
-    traces = [folder.trainer_state, folder.final, *(c.path / MANIFEST for c in list_checkpoints(folder.path))]
+    traces = [folder.trainer_state, folder.final, folder.merged]
+    traces += [checkpoint.path / MANIFEST for checkpoint in list_checkpoints(folder.path)]
     return folder.run.exists() and any(trace.exists() for trace in traces)
 
 
@@ -132,37 +184,7 @@ def _strangers(folder: OutputFolder) -> list[str]:
     """What a run would replace or rotate here, and did not write."""
     checkpoints = list_checkpoints(folder.path)
     if not folder.run.exists():
-        taken = [folder.recipe, *_records(folder), folder.final, folder.merged, *(c.path for c in checkpoints)]
-        return [path.name for path in taken if path.exists()]
+        taken = [folder.metrics, folder.trainer_state, folder.samples, folder.report, folder.final, folder.merged]
+        return [path.name for path in (folder.recipe, *taken, *(c.path for c in checkpoints)) if os.path.lexists(path)]
     run_id = folder.read_run().run_id
     return [c.path.name for c in checkpoints if c.run_id != run_id and (c.run_id or c.damage() is None)]
-
-
-def _discard(folder: OutputFolder, recipe: Recipe) -> None:
-    earlier = folder.read_run()
-    checkpoints = list_checkpoints(folder.path)
-    doomed = [folder.final, folder.merged, *(checkpoint.path for checkpoint in checkpoints)]
-    for key in ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "resume_from_checkpoint"):
-        source = recipe.settings.get(key)
-        if source and any(_is_inside(source, path) or _is_inside(path, source) for path in doomed):
-            raise UserError(f"overwrite_output_dir would delete {source}, the {key}. Choose another output_dir.")
-    folder.write_run(replace(earlier, trained=False, overwriting=False))
-    for checkpoint in checkpoints:
-        checkpoint.discard()
-    for model in (folder.final, folder.merged):
-        owned.remove_folder(model)
-        if model.exists():  # The next export replaces the whole folder.
-            kept = model.rename(f"{model}-kept-{earlier.run_id}")
-            say(f"{model} held files that the run did not write. They are now in {kept}.")
-    events = folder.runs / earlier.run_id
-    owned.delete(events, owned.files_in(events, ["events.out.tfevents.*"]))
-    for path in _records(folder):
-        path.unlink(missing_ok=True)
-
-
-def _records(folder: OutputFolder) -> list[Path]:
-    return [folder.metrics, folder.trainer_state, folder.samples, folder.report]
-
-
-def _is_inside(path: str | Path, folder: str | Path) -> bool:
-    return Path(path).resolve().is_relative_to(Path(folder).resolve())

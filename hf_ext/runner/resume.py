@@ -1,6 +1,10 @@
 """Whether a launch may go on from what an earlier one left, and from which checkpoint."""
 
 import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +12,13 @@ from hf_ext.console import say
 from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
+from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import Recipe
+from hf_ext.runner.origins import adapter_config, adapter_shape, stock_settings
 
 # These choose how a step is computed. A change keeps the gradient, and calls for a new plan.
 PLAN_KEYS = {"max_memory_MB", "activation_checkpointing", "activation_checkpointing_kwargs", "attn_implementation"}
+PLAN_KEYS |= {"torch_compile"}
 # Any key that is not listed is taken to alter the training.
 _HARMLESS_PREFIXES = ("logging_", "log_", "save_", "hub_", "wandb_", "trackio_", "ddp_", "torch_compile", "merge")
 _HARMLESS = PLAN_KEYS | {
@@ -20,8 +27,11 @@ _HARMLESS = PLAN_KEYS | {
     *["include_num_input_tokens_seen", "torch_empty_cache_steps", "use_cpu", "debug"],
 }
 _EVALUATION_TIMES = {"eval_strategy", "eval_steps", "eval_delay", "eval_on_start"}
-_WEIGHTS = ("model_name_or_path", "adapter_name_or_path")
-_DATA_PATHS = {"dataset", "eval_dataset"}
+# What these name is compared by its content, so its path may change.
+_IN_THE_EXAMPLES = {"dataset", "eval_dataset", "tokenizer_name_or_path", "chat_template"}
+_CONFIGS = {"model_name_or_path": "config.json", "adapter_name_or_path": "adapter_config.json"}
+_ENGINES = {"deepspeed", "fsdp_config"}
+_NO_PART_OF_A_MODEL = {"_name_or_path", "base_model_name_or_path", "transformers_version", "peft_version"}
 
 
 def steered_by_evaluation(recipe: Recipe) -> bool:
@@ -31,33 +41,38 @@ def steered_by_evaluation(recipe: Recipe) -> bool:
 
 
 def changed_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
-    """The keys that would alter the training, each with both values. Data that has only moved is not among them."""
-    now = json.loads(json.dumps(recipe.settings, default=str))
-    harmless = set(_HARMLESS)
+    """The keys that would alter the training, each with both values. Those that go by content are not among them."""
+    now = recipe.settings
+    harmless = _HARMLESS | _IN_THE_EXAMPLES | (_ENGINES & saved.keys() & now.keys())
+    harmless |= {key for key in _CONFIGS if key in saved and os.path.isdir(now.get(key, ""))}
     if not steered_by_evaluation(recipe):
         harmless |= _EVALUATION_TIMES
-    harmless |= {key for key in _WEIGHTS if Path(now.get(key, "?")).is_dir()}
-    harmless |= _DATA_PATHS
     if recipe.run.examples_per_step:
         harmless.add("per_device_train_batch_size")
-    return [
-        f"{key} was {_shown(saved.get(key))} and is now {_shown(now.get(key))}"
-        for key in sorted((saved.keys() | now.keys()) - harmless)
-        if saved.get(key) != now.get(key) and not key.startswith(_HARMLESS_PREFIXES)
-    ]
+    keys = (saved.keys() | now.keys()) - harmless
+    return _changes(saved, now, [key for key in keys if not key.startswith(_HARMLESS_PREFIXES)])
+
+
+def contents(recipe: Recipe) -> dict[str, Any]:
+    """For run.json: what bears on training in the config files that the recipe names."""
+    found: dict[str, Any] = {}
+    for key, name in _CONFIGS.items():
+        if key in recipe.settings and (config := read_json(Path(getattr(recipe.model, key), name))):
+            # PEFT writes its sets in any order.
+            plain = {k: sorted(v) if k == "target_modules" and isinstance(v, list) else v for k, v in config.items()}
+            found[key] = {k: v for k, v in plain.items() if k not in _NO_PART_OF_A_MODEL}
+    return found | {key: _engine_settings(key, recipe.training[key]) for key in _ENGINES & recipe.training.keys()}
 
 
 def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:
     """What keeps this launch, described by `record`, from being the run in `earlier`: a folder or a checkpoint."""
-    saved = earlier.read_run()
-    found = changed_settings(earlier.read_recipe(), recipe)
-    # A stream is known by its first rows here, and by the rows that were trained once it is read again.
-    heads = saved.data.get("stream_head"), record.data.get("stream_head")
-    if (heads[0] != heads[1]) if all(heads) else (saved.data_fingerprint != record.data_fingerprint):
+    saved, settings = earlier.read_run(), earlier.read_recipe()
+    found = changed_settings(settings, recipe)
+    if not has_same_data(saved, record.data_fingerprint, record.data):
+        found += _changes(settings, recipe.settings, {"tokenizer_name_or_path", "chat_template"})
         found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
-    for key, fingerprint in saved.local_weights.items():
-        if not found and record.local_weights.get(key) != fingerprint:
-            found.append(f"the weights in {recipe.settings[key]} have changed")
+    for key in sorted(_CONFIGS.keys() | _ENGINES) if not found else ():
+        found += _other_content(key, saved, settings, recipe, record)
     before, now = saved.hardware, record.hardware
     if not found and before["processes"] != now["processes"]:
         if not recipe.run.examples_per_step or recipe.run.scale_lr_by_processes:
@@ -65,6 +80,41 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
         elif "deepspeed" in recipe.training and not saved.trained:
             found.append(f"DeepSpeed split its checkpoints over {before['processes']} processes")
     return found
+
+
+def has_same_data(saved: RunRecord, fingerprint: str, summary: dict[str, Any]) -> bool:
+    """A stream is known by its first rows here, and by the rows that were trained once it is read again."""
+    heads = saved.data.get("stream_head"), summary.get("stream_head")
+    return heads[0] == heads[1] if all(heads) else saved.data_fingerprint == fingerprint
+
+
+def _other_content(
+    key: str, saved: RunRecord, settings: dict[str, Any], recipe: Recipe, record: RunRecord
+) -> list[str]:
+    renamed = _changes(settings, recipe.settings, [key])
+    weights, before = saved.local_weights.get(key), saved.contents.get(key)
+    if weights and weights != record.local_weights.get(key):
+        return renamed or [f"the weights in {recipe.settings[key]} have changed"]
+    if before is None and renamed and key in _ENGINES:  # Format 1 did not record it, but the file may still be there.
+        with suppress(UserError):
+            before = _engine_settings(key, settings[key])
+    if before is None:
+        return [] if weights or key in _ENGINES else renamed
+    now = record.contents.get(key, {})
+    return [f"in the {key}, {change}" for change in _changes(before, now, before.keys() | now.keys())]
+
+
+def _engine_settings(key: str, value: Any) -> dict[str, Any]:
+    from hf_ext.engines.config_file import read_object
+    from hf_ext.engines.zero import lasting_settings
+
+    return lasting_settings(value) if key == "deepspeed" else read_object(key, value)
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    now = json.loads(json.dumps(now, default=str))
+    changed = sorted(key for key in keys if before.get(key) != now.get(key))
+    return [f"{key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}" for key in changed]
 
 
 def refusal(place: Path, found: list[str], ways_out: str) -> UserError:
@@ -86,12 +136,36 @@ def named_checkpoint(recipe: Recipe, record: RunRecord) -> Checkpoint:
     checkpoint = newest_whole(list_checkpoints(path) or [Checkpoint(path)]) if path.is_dir() else None
     if checkpoint is None:
         raise UserError(f"resume_from_checkpoint: {path} holds no whole checkpoint. Name another, or remove the key.")
+    key = "adapter_name_or_path" if (checkpoint.path / "adapter_config.json").exists() else "model_name_or_path"
     if not OutputFolder(checkpoint.path).run.exists():
-        say(f"{checkpoint.path} is not from a recipe, so its settings and data order cannot be checked.")
+        if found := _differences_from_stock(checkpoint.path, recipe):
+            raise refusal(checkpoint.path, found, f"start a new run from its weights with {key}")
+        say(f"{checkpoint.path} is not from a recipe, so its data and their order cannot be checked.")
     elif found := differences(OutputFolder(checkpoint.path), recipe, record):
-        key = "model_name_or_path" if recipe.model.finetune_type == "full" else "adapter_name_or_path"
         raise refusal(checkpoint.path, found, f"start a new run from its weights with {key}")
     return checkpoint
+
+
+def _differences_from_stock(checkpoint: Path, recipe: Recipe) -> list[str]:
+    """Its settings have been adopted, except where the user has set others beside `resume_from_checkpoint`."""
+    saved, now = stock_settings(checkpoint), recipe.settings
+    if (checkpoint / "adapter_config.json").exists() == (recipe.model.finetune_type == "full"):
+        return [
+            f"it {'holds' if 'lora_r' in saved else 'is not'} an adapter, and finetune_type is {now['finetune_type']}"
+        ]
+    if recipe.model.adapter_name_or_path:
+        now = now | adapter_shape(adapter_config(recipe.model.adapter_name_or_path))
+    if isinstance(now.get("lora_target_modules"), list):
+        now = now | {"lora_target_modules": sorted(now["lora_target_modules"])}
+    return _changes(saved, now, (saved.keys() & now.keys()) - {"model_name_or_path", "lora_dropout"})
+
+
+def refuse_other_stage(checkpoint: Path, engine: str) -> None:
+    """`differences` cannot see this where the record is of format 1 and the DeepSpeed file was edited in place."""
+    if OutputFolder(checkpoint).run.exists() and engine.startswith("DeepSpeed"):
+        saved = OutputFolder(checkpoint).read_run().hardware["engine"]
+        if saved != engine:
+            raise UserError(f"{checkpoint} was written under {saved}, which {engine} cannot read. Undo that change.")
 
 
 def refuse_other_engine(checkpoint: Path, engine: str) -> None:
@@ -109,16 +183,20 @@ def refuse_other_engine(checkpoint: Path, engine: str) -> None:
         )
 
 
-def saved_plan(checkpoint: Path, recipe: Recipe) -> dict[str, Any] | None:
-    """The plan that the checkpoint was trained with, unless the recipe now asks for another."""
+def saved_plan(checkpoint: Path, recipe: Recipe, record: RunRecord) -> dict[str, Any] | None:
+    """The plan that the checkpoint was trained with, unless it no longer applies."""
+    from hf_ext.step.plan import Plan
+
     earlier = OutputFolder(checkpoint)
     if not earlier.run.exists():
         return None
-    settings = earlier.read_recipe()
-    if changed := sorted(key for key in PLAN_KEYS if settings.get(key) != recipe.settings.get(key)):
+    settings, saved = earlier.read_recipe(), earlier.read_run()
+    changed = sorted(key for key in PLAN_KEYS if settings.get(key) != recipe.settings.get(key))
+    changed += [f"the {key}" for key in ("devices", "precision") if saved.hardware.get(key) != record.hardware[key]]
+    changed += ["hf_ext"] if set(saved.plan or ()) - {field.name for field in fields(Plan)} else []
+    if changed and saved.plan:
         say(f"Planning the step again, because {' and '.join(changed)} changed.")
-        return None
-    return earlier.read_run().plan
+    return None if changed else saved.plan
 
 
 def _shown(value: Any) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -17,14 +18,15 @@ from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, Sa
 from hf_ext.console import is_rank_zero, say
 from hf_ext.data import PreparedData
 from hf_ext.errors import UserError
-from hf_ext.model.identity import base_commit, local_weights
+from hf_ext.model.identity import local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.outputs.hub import check_hub
 from hf_ext.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
+from hf_ext.runner.origins import refuse_other_adapter
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.prepare import settle_steps, step_batches
-from hf_ext.runner.resume import refuse_other_engine, saved_plan
+from hf_ext.runner.resume import contents, refuse_other_engine, refuse_other_stage, saved_plan
 from hf_ext.runner.signals import Signals
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.runner.trainer import RunTrainer
@@ -41,6 +43,7 @@ def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
         run_id=uuid.uuid4().hex[:12],
         name=recipe.name,
         data_fingerprint=data.fingerprint,
+        base_commit=None if Path(recipe.model.model_name_or_path).exists() else recipe.model.model_revision,
         lists_files=True,
         unexpanded=recipe.unexpanded,
         data=asdict(data.summary),
@@ -51,7 +54,7 @@ def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
         claim: Any = None
         with failing_together("The output folder"):
             if is_rank_zero():
-                record.base_commit, record.local_weights = base_commit(recipe.model), local_weights(recipe.model)
+                record.local_weights, record.contents = local_weights(recipe.model), contents(recipe)
                 claim = claim_folder(recipe, record, held)
                 if not claim.record.trained:
                     _check_repos(recipe)
@@ -68,6 +71,7 @@ def run_arguments(recipe: Recipe, claim: Claim, data: PreparedData) -> Any:
     args = engines.training_arguments(recipe, claim.folder.path, data.train)
     if claim.checkpoint:
         refuse_other_engine(claim.checkpoint, "DeepSpeed" if args.deepspeed else "FSDP" if args.fsdp else "Trainer")
+        refuse_other_stage(claim.checkpoint, engines.engine_name(args))
     claim.record.examples_per_step = engines.examples_per_step(recipe, args)
     claim.record.hardware |= {
         "devices": engines.describe_devices(args),
@@ -106,7 +110,8 @@ def build_trainer(
     )
     direct_trackers(trainer, recipe, claim)
     if claim.checkpoint:
-        trainer.saved_plan = saved_plan(claim.checkpoint, recipe)
+        refuse_other_adapter(claim.checkpoint, model)
+        trainer.saved_plan = saved_plan(claim.checkpoint, recipe, claim.record)
     return trainer
 
 
@@ -131,7 +136,7 @@ def _require_shared(claim: Claim) -> None:
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while time.monotonic() < deadline:
         with suppress(UserError, OSError):
-            if claim.folder.read_run().run_id == claim.record.run_id:
+            if claim.folder.read_run().run_id == (claim.earlier_run or claim.record.run_id):
                 return
         time.sleep(0.5)
     raise UserError(

@@ -15,9 +15,10 @@ from hf_ext.data import PreparedData
 from hf_ext.outputs.export import export_final
 from hf_ext.outputs.folder import write_json
 from hf_ext.outputs.report.samples import Samples
-from hf_ext.ranks import gather_numbers
+from hf_ext.ranks import failing_together, gather_numbers
 from hf_ext.runner.divergence import check_weights, diverged
 from hf_ext.runner.summary import say_plan
+from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.runner.trainer import RunTrainer
 
 REFRESH_SECONDS = 30  # of trainer_state.json, which `hf-ext report` reads during a run
@@ -46,12 +47,15 @@ def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
     metrics = _metrics(trainer) | {"final_step": final_step}
     if not math.isfinite(metrics.get("eval_loss", 0)):
         raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
+    records.take_over()
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids)
     samples.finish(trainer.losses)
     claim.record.trained = True
-    if trainer.is_world_process_zero():
-        folder.update_metrics(metrics)
-        trainer.write_record(folder)
+    with failing_together(folder.path):
+        if trainer.is_world_process_zero():
+            set_earlier_merge_aside(folder)
+            folder.update_metrics(metrics)
+            trainer.write_record(folder)
 
 
 class _Records(TrainerCallback):
@@ -63,8 +67,20 @@ class _Records(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            self.trainer.write_record(self.trainer.claim.folder)
+            if not self.trainer.claim.earlier_run:
+                self.trainer.write_record(self.trainer.claim.folder)
             say_plan(self.trainer)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.take_over()
+
+    def take_over(self) -> None:
+        claim = self.trainer.claim
+        if claim.earlier_run:
+            with failing_together(claim.folder.path):
+                claim.take_over(self.trainer.recipe)
+                if self.trainer.is_world_process_zero():
+                    self.trainer.write_record(claim.folder)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if time.monotonic() - self.written_at > REFRESH_SECONDS:
@@ -72,7 +88,7 @@ class _Records(TrainerCallback):
 
     def write_state(self) -> None:
         state = self.trainer.state
-        if state.is_world_process_zero and state.global_step:
+        if state.is_world_process_zero and state.global_step and not self.trainer.claim.earlier_run:
             self.written_at = time.monotonic()
             with suppress(OSError):  # A full disk is for the next checkpoint to report, and must not hide that report.
                 write_json(self.trainer.claim.folder.trainer_state, asdict(state))

@@ -11,7 +11,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 
 from hf_ext.attributes import replaced
-from hf_ext.errors import RunError
+from hf_ext.errors import RunError, is_disk_full
 from hf_ext.outputs.adapter import saves_embeddings
 from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
 
@@ -48,7 +48,9 @@ class SafeCheckpoints(transformers.Trainer):
                 super()._save_checkpoint(model, trial)
             self.accelerator.wait_for_everyone()
             self._commit(checkpoint)
-        except (OSError, RuntimeError, SafetensorError) as error:  # Each writer has its own type for a full disk.
+        except Exception as error:
+            if not (isinstance(error, OSError | RuntimeError | SafetensorError) or is_disk_full(error)):
+                raise
             raise RunError(_abandon(checkpoint, error)) from error
         self.accelerator.wait_for_everyone()
 
@@ -98,6 +100,9 @@ class SafeCheckpoints(transformers.Trainer):
             # PEFT asks the Hub at every save whether the vocabulary has grown, and takes no answer to mean no.
             save = partial(model.save_pretrained, save_embedding_layers=saves_embeddings(model))
             changes.append((model, "save_pretrained", save))
+        elif generation := getattr(model, "generation_config", None):
+            # Once changed, it is refused for what many published ones have, such as a temperature without sampling.
+            changes.append((generation, "_original_object_hash", hash(generation)))
         with replaced(*changes):
             super()._save(*args, **kwargs)
 

@@ -115,8 +115,8 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 
 def snapshot(folder):
-    """The bytes of every file, the lock aside."""
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    """The bytes of every file, locks and listings aside."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in (".lock", ".hf_ext"))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from hf_ext.outputs.atomic import write_text
+from hf_ext.errors import UserError
 from hf_ext.outputs.folder import OutputFolder, RunRecord
+from hf_ext.outputs.named import check_named, inputs_of, replacing_named
+from hf_ext.outputs.owned import may_write_signed, signed, write_signed
 from hf_ext.outputs.report.charts import Chart, Line, Point, chart
 from hf_ext.outputs.report.excerpts import shorten
 
@@ -58,8 +60,8 @@ class Run:
         return {"initial_eval_loss": logged["eval_loss"].get(0), **latest, **self.metrics}
 
 
-def write_report(output_dirs: Sequence[str | os.PathLike[str]], path: Path | None = None) -> Path:
-    """By default one run's page goes into its folder, and a comparison into the working folder."""
+def write_report(output_dirs: Sequence[str | os.PathLike[str]], output: str | Path | None = None) -> Path:
+    """By default one run's page goes into its folder, and a comparison into the working folder or `output`."""
     folders = [OutputFolder(output_dir) for output_dir in output_dirs]
     names = Counter(folder.path.resolve().name for folder in folders)
     runs = [
@@ -69,8 +71,17 @@ def write_report(output_dirs: Sequence[str | os.PathLike[str]], path: Path | Non
     pages = Environment(loader=PackageLoader(__name__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters.update(shorten=shorten, tick=_tick, setting=lambda value: json.dumps(value, ensure_ascii=False))
     page = pages.get_template("page.html").render(runs=runs, charts=_charts(runs), differing=_differing(runs))
-    path = path or (folders[0].report if len(runs) == 1 else Path("comparison.html"))
-    write_text(path, page)
+    if output is not None and not os.path.isdir(output) and not str(output).endswith(os.sep):
+        path = Path(output)
+        check_named("--output", path, {file: what for run in runs for file, what in inputs_of(run.recipe).items()})
+        with replacing_named(path) as draft:
+            draft.write_bytes(signed(page + "\n", "page"))
+        return path
+    path = folders[0].report if len(runs) == 1 else Path("comparison.html")
+    path = Path(output, path.name) if output else path
+    if not may_write_signed(path):
+        raise UserError(f"{path} is not as hf_ext wrote it, so it stays. To replace it, name it with --output.")
+    write_signed(path, page + "\n", "page")
     return path
 
 

@@ -39,12 +39,20 @@ class Samples(TrainerCallback):
     def __init__(self, trainer: Any, tokenizer: Any, data: PreparedData, folder: OutputFolder) -> None:
         self.trainer, self.tokenizer, self.data, self.folder = trainer, tokenizer, data, folder
         self.prompts: list[Prompt] = []
+        self.before: list[dict[str, Any]] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         with never_fatal("sample answers"):
             self.prompts = choose_prompts(self.data.eval, PROMPT_TOKENS_EACH * answer_budget(state.max_steps))
             if state.global_step == 0:
-                self._save(before=self._answers())
+                self.before = self._answers()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Until now the folder may have been an earlier run's.
+        if self.before is not None:
+            with never_fatal("sample answers"):
+                self._save(before=self.before)
+            self.before = None
 
     def finish(self, losses: Mapping[str, Sequence[Any]]) -> None:
         """Add the trained model's side. `losses` has trainer.example_losses() of each held-out source."""
