@@ -22,12 +22,15 @@ PRIVATE = {
         _prepare_input _get_num_items_in_batch _globalstep_last_logged
         _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr""",
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
+        _backward_hooks _backward_pre_hooks _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
         generation_config._from_model_config""",
     "torch": """_dynamo.mark_dynamic _softmax_backward_data ops.aten._flash_attention_forward
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
         ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
-        ops.mkldnn._reorder_linear_weight""",
+        ops.mkldnn._reorder_linear_weight ops.mkldnn._is_mkldnn_bf16_supported
+        distributed.fsdp.FSDPModule._get_fsdp_state
+        nn.modules.module._global_forward_hooks nn.modules.module._global_forward_pre_hooks""",
     "compiled": "_orig_mod",
     "dataset": "_indices",
     "sft": "_send_telemetry",
@@ -55,9 +58,13 @@ def exists(owner, path):
 
 
 def test_private_names_that_are_no_attributes_still_exist():
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
     from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
     assert "_original_forward" in inspect.getsource(accelerate.Accelerator.prepare_model)
+    assert "original_nested" in inspect.getsource(_convert_weight_packed_for_cpu_inverse)
+    assert "self._mp_policy.cast_forward_inputs" in inspect.getsource(FSDPState)
     assert checkpoint_wrapper._CHECKPOINT_WRAPPED_MODULE == "_checkpoint_wrapped_module"
     assert "_raise_exceptions_for_missing_entries" in inspect.signature(transformers.utils.hub.cached_files).parameters
     assert re.search(r"self\._metrics =.*self\._total_train_tokens =", inspect.getsource(trl.SFTTrainer), re.DOTALL)

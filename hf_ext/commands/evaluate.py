@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from rich import box
 from rich.table import Column, Table
 from transformers import AutoTokenizer
@@ -19,6 +20,7 @@ from hf_ext.engines import find_device
 from hf_ext.errors import UserError
 from hf_ext.model import context_length, load_config, load_model, load_tokenizer
 from hf_ext.model.precision import NAMES, native_dtypes
+from hf_ext.model.quantize import keep_bias_in_fp32
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows
 from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
@@ -53,7 +55,7 @@ def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_ke
 
     require_same_base(run)
     args = _arguments(run)
-    trained = _scores(load_trained(run.path)[0], args, sources)
+    trained = _scores(_load_as_saved(run), args, sources)
     gc.collect()  # One model at a time.
     torch.cuda.empty_cache()
     tokenizer.first_new_id = load_tokenizer(start).first_new_id  # The base has yet to learn the run's own tokens.
@@ -94,12 +96,27 @@ def _new_data(run: OutputFolder, tokenizer: Any, subset: int | None, keys: dict[
 
 
 def _arguments(run: OutputFolder) -> Any:
-    """The run's precision, where this machine has it."""
+    """The run's precision, where this machine has it. It decides how a frozen base is held; scoring is in fp32."""
     device = find_device({})
     precision = run.read_run().hardware["precision"]
     native = {precision: True} if precision in map(NAMES.get, native_dtypes(device)) else {}
     seed = run.read_recipe().get("seed", 42)
     return hf_ext.TrainingArguments(output_dir=str(run.path), use_cpu=device.type == "cpu", seed=seed, **native)
+
+
+def _load_as_saved(run: OutputFolder) -> Any:
+    """On a 16-bit base, PEFT rounds the whole modules, token rows and biases that an adapter has trained."""
+    model = load_trained(run.path)[0]
+    if isinstance(model, PeftModel):
+        saved = {tensor.data_ptr() for tensor in get_peft_model_state_dict(model, save_embedding_layers=False).values()}
+        owners = [m for m in model.modules() if any(p.data_ptr() in saved for p in m.parameters(recurse=False))]
+        for module in owners:
+            for parameter in module.parameters(recurse=False):
+                if parameter.data_ptr() in saved or parameter.ndim == 1:  # A norm's weight needs the type of its bias.
+                    parameter.data = parameter.data.float()
+            keep_bias_in_fp32(module)
+        set_peft_model_state_dict(model, load_peft_weights(str(run.final), "cpu"))
+    return model
 
 
 def _scores(model: Any, args: Any, sources: dict[str, Any]) -> dict[str, Score]:

@@ -88,13 +88,28 @@ def keep_bias_in_fp32(layer: Any) -> None:
 
 
 def keep_4bit_trainable(model: torch.nn.Module) -> None:
-    """Call this before any forward pass in evaluation mode.
+    """Unpack the 4-bit weights that inference has repacked, and let it repack no more.
 
-    On CPUs with AVX512-BF16 such a pass repacks each 4-bit weight for inference, and later gradients are wrong.
+    On CPUs with AVX512-BF16 a forward pass in evaluation mode does so, and no gradient passes through them afterwards.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+            _unpack(module.weight)
+
+
+def _unpack(weight: Any) -> None:
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
+
+    state: Any = getattr(weight, "quant_state", None)
+    if getattr(state, "packing_format_for_cpu", False):
+        state.original_nested = (
+            False  # Repacking has rounded the scales to bf16. Quantizing them again would lose more.
+        )
+        weight.data, _ = _convert_weight_packed_for_cpu_inverse(weight.data, state)
+    # bitsandbytes' inverse, which `state_dict()` also calls, leaves unquantized scales transposed.
+    if state is not None and state.absmax.ndim == 2:
+        state.absmax = state.absmax.t().flatten().float()
 
 
 def import_bitsandbytes_offline() -> None:

@@ -6,6 +6,7 @@ sharding engines work as ever, and between steps callbacks see the model untouch
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from hf_ext.step.compiling import compiled, vary
 from hf_ext.step.lora import FusedLora
 from hf_ext.step.loss import Head, head_loss
 from hf_ext.step.microbatch import MicroBatch
-from hf_ext.step.parts import find_parts
+from hf_ext.step.parts import find_parts, has_users_hook, outer_modules
 from hf_ext.step.plan import Plan
 
 
@@ -39,11 +40,15 @@ class FlatModel:
         self._state = self._read_state()
 
     def is_stale(self) -> bool:
-        """Whether adapters have been switched, merged, scaled or hooked since this was made."""
+        """Whether adapters have been switched, merged, scaled or hooked since this was made, or the head hooked."""
         return self._state != self._read_state() or any(layer.frozen.is_stale() for layer in self.lora.layers)
 
+    def is_hooked(self) -> bool:
+        """Whether a hook of the user's expects the batch and its logits, which the fast step does not have."""
+        return has_users_hook(outer_modules(self.model))
+
     def _read_state(self) -> list[Any]:
-        state: list[Any] = [self.parts.causal.get_output_embeddings()]
+        state: list[Any] = [self.parts.causal.get_output_embeddings(), self.is_hooked()]
         for m in self._adapted:
             base, scaling = m.get_base_layer(), getattr(m, "scaling", {})
             trained = [p.requires_grad for p in base.parameters(recurse=False)]
@@ -64,6 +69,13 @@ class FlatModel:
     def release(self) -> None:
         """Give up the copies of frozen weights. The plan still runs without them."""
         self.lora.hold_weights(self.dtype, dequantize=False, pack=False)
+
+    def sized_for_fp32(self, unfused: bool) -> AbstractContextManager[None]:
+        """For evaluating inside `in_fp32`, where each token takes twice the room and 16-bit copies are of no use."""
+        plan, shrink = self.plan, 4 // self.dtype.itemsize
+        sizes: Any = {"token_budget": plan.token_budget // shrink, "head_rows": plan.head_rows // shrink}
+        fused = plan.fused_lora and shrink == 1 and not unfused
+        return replaced((self, "plan", replace(plan, fused_lora=fused, compile=False, **sizes)))
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)

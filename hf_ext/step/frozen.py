@@ -1,5 +1,6 @@
 """Multiply by a frozen weight, held in the form that the plan can afford: 4-bit, dense, or packed for a CPU."""
 
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -55,22 +56,42 @@ class FrozenWeight:
         return self.read(dtype) if self.dense is None else self.dense
 
 
-def frozen_matmul(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
+def frozen_matmul(
+    x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor], bias: Tensor | None = None
+) -> Tensor:
     """`x` times the weight's transpose, or in the backward pass the weight itself. The result has `width` columns.
 
-    If `low_rank` holds two matrices, their product is added in place.
+    If `low_rank` holds two matrices, their product joins the matmul's own fp32 sum. Added to a result that is already
+    in 16 bits, any part of it below half the last bit would be lost.
     """
-    return (_opaque if torch.compiler.is_compiling() else _matmul)(x, operand, forward, width, low_rank)
+    return (_opaque if torch.compiler.is_compiling() else _matmul)(x, operand, forward, width, low_rank, bias)
 
 
-def _matmul(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
+def _matmul(
+    x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor], bias: Tensor | None
+) -> Tensor:
     held = _weights[operand.data_ptr()] if operand.dtype == torch.uint8 else None
+    update = torch.mm(*low_rank) if low_rank else None
     if held and held.packed:
-        out = torch.ops.mkldnn._linear_pointwise(x, held.packed[forward], None, "none", [], "")
-    else:
-        weight = held.read(x.dtype) if held else operand
-        out = x @ (weight.t() if forward else weight)
-    return out.addmm_(*low_rank) if low_rank else out
+        return _onednn_linear(x, held.packed[forward], bias, update)
+    weight = held.read(x.dtype) if held else operand
+    if bias is not None and x.is_cpu and x.dtype == torch.bfloat16 and _onednn_has_bf16():
+        return _onednn_linear(x, weight, bias, update)
+    weight = weight.t() if forward else weight
+    out = x @ weight if update is None else update.addmm_(x, weight)
+    # This matmul takes one addend. Added last, the bias costs a rounding, which favours neither side of the update.
+    return out if bias is None else out.add_(bias)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
+    if update is None:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, update, weight, bias, "add")
+
+
+@cache
+def _onednn_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 # Seeing inside, the compiler would keep a dequantized weight for the backward pass, and copy the result to add to it.
@@ -82,5 +103,5 @@ _opaque = torch.ops.hf_ext.frozen_matmul.default
 
 
 @torch.library.register_fake(_OPERATOR)
-def _(x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor]) -> Tensor:
+def _(x: Tensor, operand: Tensor, forward: bool, width: int, *addends: Any) -> Tensor:
     return x.new_empty(x.shape[0], width)

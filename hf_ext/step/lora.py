@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_ext.step.frozen import FrozenWeight, frozen_matmul
+from hf_ext.step.parts import hooks_of
 
 
 class FusedLora:
@@ -64,7 +65,7 @@ def _is_plain_lora(module: nn.Module) -> bool:
     if name not in module.lora_A or module.lora_variant or module.merged or module.disable_adapters:
         return False
     known = type(base).__name__ in ("Linear", "FalconLinear", "Conv1D", "Linear4bit")
-    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules() if part is not module)
+    hooked = any(hooks_of(part) for part in module.modules() if part is not module)
     dropped = getattr(module.lora_dropout[name], "p", 0.0) == 1
     return known and not (hooked or dropped or base.weight.requires_grad or module.lora_B[name].bias is not None)
 
@@ -89,9 +90,8 @@ class _Layer:
         rows = self.keys.rows if self.rate else None
         if rows is not None and len(rows) != len(flat):
             rows = rows[: len(flat)]  # an expert sees only some of the tokens
-        out = _Lora.apply(flat, weight, down, up, rows, self.columns, round(self.rate * 2**32) - 2**31)
-        if self.base.bias is not None:
-            out = out + self.base.bias.to(dtype)
+        bias = None if self.base.bias is None else self.base.bias.to(dtype)
+        out = _Lora.apply(flat, weight, bias, down, up, rows, self.columns, round(self.rate * 2**32) - 2**31)
         return out.view(*x.shape[:-1], len(up))
 
 
@@ -103,12 +103,20 @@ def _as_function(layer: _Layer) -> Callable[[Tensor], Tensor]:
 class _Lora(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor, rows: Tensor | None, columns: Tensor, floor: int
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        rows: Tensor | None,
+        columns: Tensor,
+        floor: int,
     ) -> Tensor:
         low = (x if rows is None else x * _mask(rows[:, None] * columns, floor, x.dtype)) @ down.t()
         ctx.save_for_backward(x, weight, down, up, rows, columns, low)
         ctx.floor = floor
-        return frozen_matmul(x, weight, True, len(up), [low, up.t()])
+        return frozen_matmul(x, weight, True, len(up), [low, up.t()], bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -119,7 +127,8 @@ class _Lora(torch.autograd.Function):
             # With the factors in the same order, the compiler would store the forward pass's mask: slower and larger.
             mask = _mask(columns * rows[:, None], ctx.floor, x.dtype)
             x, grad_x = x * mask, grad_x.addcmul_(grad_low @ down, mask)
-        return grad_x, None, grad_low.t() @ x, grad.t() @ low, None, None, None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad_x, None, grad_bias, grad_low.t() @ x, grad.t() @ low, None, None, None
 
 
 def _mask(hashes: Tensor, floor: int, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_ext.step.compiling import compiled, vary
+from hf_ext.step.exact import project
 
 # The rows of the statistics that come with the loss, each with a value for every label.
 LOSS, ENTROPY, CORRECT = range(3)
@@ -34,7 +35,8 @@ def head_loss(
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of `hidden` [labels, width], and the statistics [3, labels]."""
     kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    dtype = weight.dtype if torch.is_grad_enabled() else torch.promote_types(hidden.dtype, weight.dtype)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
     # A CPU multiplies an odd number of 16-bit rows at half the speed.
     hidden = torch.nn.functional.pad(hidden.to(dtype), (0, 0, 0, -len(hidden) % _ALIGN))
     with torch.autocast(kind, enabled=False):
@@ -52,13 +54,14 @@ class _HeadLoss(torch.autograd.Function):
         ]
         # The loss scaler's factor arrives only in the backward pass, and small probabilities underflow in fp16.
         ctx.gain = 1024.0 if hidden.dtype == torch.float16 else 1.0
-        weight = weight.to(hidden.dtype)
+        if training or weight.itemsize >= hidden.itemsize:
+            weight = weight.to(hidden.dtype)
         statistics = hidden.new_empty(3, len(targets), dtype=torch.float32)
         chunks = max(1, -(-len(hidden) // head.rows))
         room = hidden.new_empty(-(-len(hidden) // (chunks * _ALIGN)) * _ALIGN, len(weight))
         for start in range(0, len(hidden), max(1, len(room))):
             rows = slice(start, start + len(room))
-            logits = torch.mm(hidden[rows], weight.t(), out=room[: len(hidden[rows])])
+            logits = project(hidden[rows], weight, room[: len(hidden[rows])])
             if bias is not None:
                 logits += bias
             real = logits[: len(targets[rows])]
@@ -92,28 +95,38 @@ def _cross_entropy(logits: Tensor, targets: Tensor, statistics: Tensor, head: He
         part, wanted = logits[start : start + step].detach(), targets[start : start + step, None]
         chosen = _transform(part.gather(1, wanted), head.scale, head.softcap)
         if head.compile and len(part) > 1:
-            peak, log_sum, entropy = _compiled_softmax()(vary(part, 0, head.rows), head.scale, head.softcap, gain)
+            softmax, part = _compiled_softmax(), vary(part, 0, head.rows)
         else:
-            peak, log_sum, entropy = _softmax(part, head.scale, head.softcap, gain)
+            softmax = _softmax
+        peak, best, log_sum, entropy = softmax(part, head.scale, head.softcap, gain)
         loss = log_sum - (chosen - peak)
         part.scatter_(1, wanted, (loss.neg().expm1() * _slope(chosen, head.scale, head.softcap, gain)).to(part.dtype))
-        statistics[:, start : start + step] = torch.cat([loss, entropy, chosen >= peak], 1).t()
+        statistics[:, start : start + step] = torch.cat([loss, entropy, (best == wanted) & ~loss.isnan()], 1).t()
 
 
-def _softmax(logits: Tensor, scale: float, softcap: float, gain: float) -> tuple[Tensor, Tensor, Tensor]:
+def _softmax(logits: Tensor, scale: float, softcap: float, gain: float) -> tuple[Tensor, ...]:
     scores = _transform(logits, scale, softcap)
     slope = _slope(scores, scale, softcap, gain)
     peak = scores.amax(1, keepdim=True)
+    best = _first_highest(scores, peak)
     scores = scores.sub_(peak)
     weights = scores.exp()
     total = weights.sum(1, keepdim=True)
     entropy = total.log() - scores.mul_(weights).sum(1, keepdim=True) / total
     logits.copy_(weights.mul_(slope / total))
-    return peak, total.log(), entropy
+    return peak, best, total.log(), entropy
+
+
+def _first_highest(scores: Tensor, peak: Tensor) -> Tensor:
+    """`argmax`, which gives a tie to the lowest id, as greedy decoding and TRL do. PyTorch's is slow on a CPU."""
+    if torch.compiler.is_compiling():
+        ids = torch.arange(scores.shape[1], device=scores.device, dtype=torch.float32)
+        return torch.where(scores == peak, ids, torch.inf).amin(1, keepdim=True)
+    return (torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1))[:, None]
 
 
 @cache
-def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+def _compiled_softmax() -> Callable[..., tuple[Tensor, ...]]:
     return compiled(_softmax)
 
 

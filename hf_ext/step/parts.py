@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_ext.step.examples import Unsupported
 
-_LIBRARIES = ("hf_ext", "transformers", "trl", "peft", "accelerate", "torch", "liger_kernel")
+_LIBRARIES = ("hf_ext", "transformers", "trl", "peft", "accelerate", "torch", "liger_kernel", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,27 @@ def is_from_libraries(function: Any) -> bool:
     function = getattr(function, "func", function)
     homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in (function, inspect.unwrap(function))]
     return all(home.partition(".")[0] in _LIBRARIES for home in homes)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def outer_modules(model: nn.Module) -> list[nn.Module]:
+    """The head, and what wraps the decoder. The fast step passes these by, or gives them other inputs and outputs."""
+    causal = causal_lm(model)
+    return [
+        model,
+        causal,
+        *([model.base_model] if model is not causal else []),
+        *causal.get_output_embeddings().modules(),
+    ]
+
+
+def has_users_hook(modules: list[nn.Module]) -> bool:
+    shared = [*every_module._global_forward_pre_hooks.values(), *every_module._global_forward_hooks.values()]
+    return not all(map(is_from_libraries, [*shared, *(hook for module in modules for hook in hooks_of(module))]))
 
 
 def find_parts(model: nn.Module) -> Parts:

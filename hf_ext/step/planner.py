@@ -1,5 +1,6 @@
 """Settle a run's plan: keep the techniques that the probe accepts, size them to the memory, try the worst step."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 import torch
 
 from hf_ext.console import say
-from hf_ext.errors import UserError
+from hf_ext.errors import RunError, UserError
 from hf_ext.step.budget import MB, held_bytes, keep_freed_memory
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.memory import Footprint, Workload
 from hf_ext.step.microbatch import flatten
 from hf_ext.step.plan import Plan
-from hf_ext.step.probe import Probe, made_up_examples, undisturbed
+from hf_ext.step.probe import BrokenGradient, Probe, made_up_examples, undisturbed
 
 _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
 
@@ -28,7 +29,13 @@ def compiling_repays(tokens: float, parameters: int, steps: int, gpu: bool) -> b
 def one_line(error: BaseException) -> str:
     if isinstance(error, Unsupported):
         return str(error)
-    return f"of {type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
+    while inner := getattr(error, "inner_exception", None):  # The compiler's own errors only say that it failed.
+        error = inner
+    first, *others = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    # A C++ compiler's complaint comes after its command line, and a loader's after a long path.
+    complaint = next((line for line in others if re.search(r"\berror:", line, re.IGNORECASE)), "")
+    text = f"{first} {complaint or (others[0] if others and first.endswith(':') else '')}".strip().rstrip(".")
+    return f"of {type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"
 
 
 class Planner:
@@ -106,12 +113,17 @@ class Planner:
         return plan
 
     def _objection(self, probe: Probe, plan: Plan) -> str | None:
-        objection = None
+        objection = broken = None
         try:
             probe.check(plan)
+        except BrokenGradient as error:
+            broken = str(error)
         except Exception as error:  # whatever went wrong, a plainer step may still be right
             objection = one_line(error)
-        return next(filter(None, self.gather(objection)), None)
+        objections, refusals = zip(*self.gather((objection, broken)), strict=True)
+        if refusal := next(filter(None, refusals), None):
+            raise RunError(refusal)
+        return next(filter(None, objections), None)
 
     def _survives_worst_step(self, state_held: int) -> bool:
         flat, footprint = self.flat, self.footprint

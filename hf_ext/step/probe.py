@@ -1,5 +1,6 @@
 """Compare the fast step with the model's own forward and backward pass, before relying on it."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hf_ext.step.exact import in_fp32
 from hf_ext.step.examples import IGNORE, Example, Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.microbatch import flatten
@@ -15,6 +17,10 @@ from hf_ext.step.plan import MIN_PREFIX, Plan
 
 # Config keys that make a causal LM random in training mode.
 _RANDOM = re.compile("^(?!classifier|summary).*(drop|jitter)")
+
+
+class BrokenGradient(Exception):
+    """The model's own backward pass is wrong, so the stock step is no way out."""
 
 
 class Probe:
@@ -55,7 +61,32 @@ class Probe:
         for (name, limit), ours, theirs in zip(limits.items(), found, self.expected, strict=True):
             gap = _norm([a.float() - b for a, b in zip(ours, theirs, strict=True)])
             if not gap <= limit * _norm(theirs):
+                if name == "gradient" and self._loss_follows(ours, theirs):
+                    raise BrokenGradient(
+                        "The model's own backward pass does not give the gradient of its loss: it is off by "
+                        f"{gap / _norm(ours):.0%}. Load it afresh, without any patch or conversion for inference."
+                    )
                 raise Unsupported(f"the probe's {name} differs from the stock one by {gap / (_norm(theirs) or 1):.1%}")
+
+    def _loss_follows(self, ours: list[Tensor], theirs: list[Tensor]) -> bool:
+        """Whether the model's own loss, over a short move along the gradients' difference, changes as ours predicts."""
+        apart = [a.float() - b for a, b in zip(ours, theirs, strict=True)]
+        if not 0 < (scale := _norm(apart) * max(_norm(ours), _norm(theirs))) < math.inf:
+            return False
+        step, kept = 1e-3 * float(self.expected[0][0]) / scale, [p.data for p in self.watched]
+        measured = by_ours = by_theirs = 0.0
+        try:
+            for sign in (1, -1):
+                for parameter, start, direction, a, b in zip(self.watched, kept, apart, ours, theirs, strict=True):
+                    parameter.data = (start + sign * step * direction).to(start.dtype)
+                    moved = sign * (parameter.data - start).float()
+                    by_ours, by_theirs = by_ours + float((moved * a).sum()), by_theirs + float((moved * b).sum())
+                with undisturbed(self.flat), in_fp32(self.flat.model, self.flat.device):
+                    measured += sign * float(self._stock_loss())
+        finally:
+            for parameter, start in zip(self.watched, kept, strict=True):
+                parameter.data = start
+        return abs(measured - by_ours) < abs(by_theirs - by_ours) / 4
 
     def _check_attention(self, windows: list[int]) -> None:
         config = self.flat.parts.config

@@ -1,5 +1,7 @@
 """Evaluation on the fast step, wherever the loss is all that is wanted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from torch import nn
 
 from hf_ext.console import say
-from hf_ext.model.quantize import keep_4bit_trainable
+from hf_ext.step.exact import in_fp32
 from hf_ext.step.examples import Example, Unsupported
 from hf_ext.step.fast_step import ExampleLoss, score, score_unflattened
 from hf_ext.step.loss import CORRECT, LOSS
@@ -19,8 +21,11 @@ from hf_ext.trainer.workload import overrides
 class FastEvaluation(FastTraining):
     _evaluation_reason: str | None = None
 
-    def example_losses(self, dataset: Any) -> list[ExampleLoss]:
-        """The loss of each row of `input_ids` and `labels`. Every rank calls this, and gets them all."""
+    def example_losses(self, dataset: Any, rounded_to: torch.dtype | None = None) -> list[ExampleLoss]:
+        """The loss of each row of `input_ids` and `labels`, in fp32. Every rank calls this, and gets them all.
+
+        It is that of the weights as they would be saved, or with `rounded_to`, as they would be loaded in that type.
+        """
         self._plan_evaluation(dataset)
         training, rows = self.model.training, iter(dataset)
         self.model.eval()
@@ -28,7 +33,9 @@ class FastEvaluation(FastTraining):
         try:
             while chunk := list(islice(rows, 4096)):
                 examples = [Example(np.asarray(row["input_ids"]), np.asarray(row["labels"])) for row in chunk]
-                for example, sums in zip(examples, self._score(examples), strict=True):
+                with self._in_fp32(rounded_to):
+                    scores = self._score(examples)
+                for example, sums in zip(examples, scores, strict=True):
                     results.append(ExampleLoss(float(sums[LOSS]), example.labelled, int(sums[CORRECT])))
         finally:
             self.model.train(training)
@@ -46,20 +53,36 @@ class FastEvaluation(FastTraining):
             examples = self._read_examples(self._planner.flat, [inputs]) if self._planner else None
         except Unsupported as error:
             if str(error) != self._evaluation_reason and not self.stock_reason:
-                keep_4bit_trainable(self.model)
                 say(f"Evaluating on the stock step, because {error}.")
             self._evaluation_reason, examples = str(error), None
-        if examples is None:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
-        totals = torch.from_numpy(self._score(examples).sum(0)).float()
+        with self._in_fp32() if self._evaluation_steers() else nullcontext():
+            if examples is None:
+                return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
+            totals = torch.from_numpy(self._score(examples).sum(0)).float()
         self._record("eval", totals / self.args.world_size, examples)
         return (totals[LOSS] / sum(example.labelled for example in examples)).to(self.args.device), None, None
+
+    def _evaluation_steers(self) -> bool:
+        """Best checkpoints, early stopping and plateau schedules all go by `metric_for_best_model`."""
+        args = self.args
+        steers = args.metric_for_best_model is not None or self.hp_search_backend is not None
+        return steers and (args.bf16 or args.fp16) and not (args.bf16_full_eval or args.fp16_full_eval)
+
+    @contextmanager
+    def _in_fp32(self, rounded_to: torch.dtype | None = None) -> Iterator[None]:
+        sized = self._planner.flat.sized_for_fp32(unfused=bool(rounded_to)) if self._planner else nullcontext()
+        with sized, in_fp32(getattr(self.model, "_orig_mod", self.model), self.args.device, rounded_to):
+            yield
 
     def _plan_evaluation(self, dataset: Any) -> None:
         flat = self._planner.flat if self._planner else None
         if flat is None and self.stock_reason:
             return
-        if flat is None or flat.model is not getattr(self.model, "_orig_mod", self.model) or flat.is_stale():
+        if (
+            flat is None
+            or flat.model is not getattr(self.model, "_orig_mod", self.model)
+            or any(gather(flat.is_stale()))
+        ):
             self._plan_step(*((self.train_dataset, self.state.max_steps) if self.is_in_train else (dataset, 0)))
 
     def _score(self, examples: list[Example]) -> np.ndarray:

@@ -28,6 +28,7 @@ from hf_ext.step.loss import LOSS
 from hf_ext.step.plan import Plan
 from hf_ext.step.planner import Planner, compiling_repays, one_line
 from hf_ext.trainer import workload
+from hf_ext.trainer.compatibility import require_known_upstream
 
 
 def gather(value: Any) -> list[Any]:
@@ -50,6 +51,13 @@ class FastTraining(transformers.Trainer):
     _examples: list[Example] | None = None
     _parameter_count: int | None = None
     _step_labels = 0
+
+    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        require_known_upstream(type(self))
+        if isinstance(model, nn.Module):
+            keep_4bit_trainable(model)  # TRL may read the weights to start an adapter
+        super().__init__(model, *args, **kwargs)
+        keep_4bit_trainable(self.model)
 
     @property
     def plan(self) -> Plan | None:
@@ -99,6 +107,8 @@ class FastTraining(transformers.Trainer):
         try:
             self._check_settings()
             flat = FlatModel(model, self.args.device, workload.autocast_dtype(self))
+            if any(gather(flat.is_hooked())):
+                raise Unsupported("a hook on the model or its output head expects the whole batch")
             context = getattr(flat.parts.config, "max_position_embeddings", None) or 2**20
             # Ranks may hold different data, and must still come to one plan.
             longest, mean, known = zip(*gather(workload.example_sizes(self, dataset, context)), strict=True)
@@ -177,7 +187,7 @@ class FastTraining(transformers.Trainer):
             return super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        if self._planner.flat.is_stale():  # a callback has changed the adapters
+        if any(gather(self._planner.flat.is_stale())):  # a callback has changed the adapters, or added a hook
             self._plan_step(self.train_dataset, self.state.max_steps)
         # Setting the mode visits every module, which takes as long as a small step on a GPU.
         if not (model.training and self.model.training) or self.state.global_step == self._initial_global_step:

@@ -12,10 +12,9 @@ LABELLED = [row for row in ragged_rows() if max(row["labels"]) >= 0]
 def test_evaluation_gives_the_stock_loss_without_ever_projecting_a_whole_row(tmp_path):
     ours, stock = (build(library, tiny_model(), tmp_path, LABELLED) for library in (hf_ext, transformers))
     ours.evaluate()
-    outputs = []
-    ours.model.lm_head.register_forward_hook(lambda module, args, output: outputs.extend(output))
+    ours.model.lm_head.forward = lambda hidden: pytest.fail("a whole row was projected")
     assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
-    assert ours.plan and outputs and all(ours.model.config.vocab_size not in output.shape for output in outputs)
+    assert ours.plan
 
 
 def test_metrics_that_need_logits_get_them(tmp_path, capsys):
