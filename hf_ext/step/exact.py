@@ -37,7 +37,7 @@ def in_fp32(model: nn.Module, device: torch.device, rounded_to: torch.dtype | No
             if isinstance(module, FSDPModule):
                 module.reshard()
                 changes.append((module._get_fsdp_state(), "_mp_policy", MixedPrecisionPolicy()))  # for activations
-            if type(module).__name__ == "Linear4bit":
+            if type(module).__name__ == "Linear4bit" and not isinstance(module, BaseTunerLayer):
                 changes += [(module, "compute_dtype", torch.float32), (module, "forward", partial(_linear4bit, module))]
             if isinstance(module, PreTrainedModel) and "flash" in (module.config._attn_implementation or ""):
                 kernel = "sdpa" if module._supports_sdpa else "eager"
@@ -73,7 +73,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
 
 
 class _Promoting(TorchFunctionMode):
-    """Starts the activations in fp32, and converts each 16-bit tensor that meets them."""
+    """Keeps the activations in fp32, and converts each 16-bit tensor that meets them. `Tensor.type` still rounds."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -85,6 +85,9 @@ class _Promoting(TorchFunctionMode):
         torch.set_autocast_enabled(self.kind, False)
         if func is nn.functional.embedding:
             return _widened(func(*args, **kwargs))
+        if name in ("to", "type_as") and args[0].dtype == torch.float32 and args[0].ndim >= 3:
+            # Some layers cast their [batch, tokens, width] input to the type of their weights.
+            return args[0] if (result := func(*args, **kwargs)).dtype in _NARROW else result
         dtypes = {value.dtype for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
         mixed = torch.float32 in dtypes and not dtypes.isdisjoint(_NARROW)
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs
@@ -108,7 +111,7 @@ def _linear4bit(layer: Any, x: Tensor) -> Tensor:
 
 
 def _round_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
-    return output.to(dtype).to(output.dtype) if isinstance(output, Tensor) else output
+    return output.type(dtype).type(output.dtype) if isinstance(output, Tensor) else output
 
 
 def _weights_to_replace(model: nn.Module, rounded_to: torch.dtype | None) -> dict[nn.Module, list[Any]]:
@@ -136,7 +139,7 @@ def _show(weights: list[Any], dtype: torch.dtype | None, *_: Any) -> None:
     for module, name, weight, rounds in weights:
         if isinstance(weight, DTensor):
             weight = weight.to(weight.device_mesh.device_type).full_tensor()  # Shards may be offloaded.
-        vars(module)[name] = weight.to(dtype) if rounds and not hasattr(weight, "quant_state") else weight
+        vars(module)[name] = weight.type(dtype) if rounds and not hasattr(weight, "quant_state") else weight
 
 
 def _hide(weights: list[Any], *_: Any) -> None:
