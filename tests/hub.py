@@ -19,11 +19,14 @@ from hf_ext import retry
 
 TOKEN = "hf_standInTokenThatMayWrite"
 READ_TOKEN = "hf_standInTokenThatOnlyReads"
+PAGE = 3  # entries in a page of a listing, and in the `siblings` that the Hub cuts short
 REPO = r"([^/]+/[^/]+)"
 REQUESTS = {
     "create": r"/api/repos/create",
     "info": rf"/api/models/{REPO}",
     "auth": rf"/api/models/{REPO}/auth-check/write",
+    "tree": rf"/api/models/{REPO}/tree/\w+",
+    "download": rf"/{REPO}/resolve/\w+/(.+)",
     "card": r"/api/validate-yaml",
     "preupload": rf"/api/models/{REPO}/preupload/main",
     "batch": rf"/{REPO}\.git/info/lfs/objects/batch",
@@ -39,9 +42,25 @@ class StoredRepo:
     files: dict = field(default_factory=dict)
     commits: list = field(default_factory=list)
 
+    @property
+    def sha(self):
+        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    def assert_holds(self, folder, others=None):
+        """The folder's files and `others`, apart from the words of the card and the path of a local base."""
+
+        def comparable(files):
+            config = {"adapter_config.json": json.loads(files.get("adapter_config.json", "{}"))}
+            config["adapter_config.json"].pop("base_model_name_or_path", None)
+            return files | config | {"README.md": "README.md" in files}
+
+        own = {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+        assert comparable(self.files) == comparable(own | (others or {}))
+
     def download(self, folder):
         folder.mkdir()
         for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
         return folder
 
@@ -76,7 +95,21 @@ class Hub(ThreadingHTTPServer):
         if name not in self.repos:
             return 404, {"error": "Repository not found"}
         repo = self.repos[name]
-        return 200, {"id": name, "private": repo.private, "siblings": [{"rfilename": file} for file in repo.files]}
+        siblings = [{"rfilename": file} for file in list(repo.files)[:PAGE]]
+        return 200, {"id": name, "private": repo.private, "sha": repo.sha, "siblings": siblings}
+
+    def tree(self, body, name, cursor=0):
+        files, end = sorted(self.repos[name].files.items()), int(cursor) + PAGE
+        page = [
+            {"type": "file", "path": path, "size": len(held), "oid": "0" * 40}
+            for path, held in files[int(cursor) : end]
+        ]
+        link = f'<{self.url}/api/models/{name}/tree/main?cursor={end}>; rel="next"'
+        return 200, page, {"Link": link} if end < len(files) else {}
+
+    def download(self, body, name, path):
+        files = self.repos[name].files if name in self.repos else {}
+        return (200, files[path]) if path in files else (404, {"error": "Entry not found"})
 
     def auth(self, body, name):
         return 200, {}
@@ -110,6 +143,8 @@ class Hub(ThreadingHTTPServer):
         for line in map(json.loads, body.splitlines()):
             kind, value = line["key"], line["value"]
             if kind == "header":
+                if value.get("parentCommit", repo.sha) != repo.sha:
+                    return 412, {"error": "A commit has happened since."}
                 repo.commits.append(value["summary"])
             elif kind == "deletedFile":
                 del repo.files[value["path"]]
@@ -137,17 +172,19 @@ class Handler(BaseHTTPRequestHandler):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if request != "put" and token != TOKEN and not (token == READ_TOKEN and request == "info"):
             return self.reply(403 if token == READ_TOKEN else 401, json.dumps({"error": f"{token} may not do that."}))
-        status, answer = getattr(hub, request)(body, *match.groups())
-        self.reply(status, json.dumps(answer))
+        cursor = re.findall(r"cursor=(\d+)", self.path)
+        status, answer, *headers = getattr(hub, request)(body, *match.groups(), *cursor)
+        self.reply(status, answer if isinstance(answer, bytes) else json.dumps(answer), *headers)
 
     do_GET = do_POST = do_PUT = handle_request
 
     def reply(self, status, text, headers=None):
+        content = text if isinstance(text, bytes) else text.encode()
         self.send_response(status)
-        for name, value in {"Content-Length": len(text.encode()), **(headers or {})}.items():
+        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(text.encode())
+        self.wfile.write(content)
 
     def log_message(self, *args):
         pass
@@ -161,6 +198,8 @@ def hub(monkeypatch):
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        downloads = f"{server.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"  # set from ENDPOINT at import
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         for module in (retry, _http):

@@ -1,12 +1,15 @@
 """NEFTune (arXiv:2310.05914), with the noise of each example scaled by that example's own length."""
 
 import threading
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from hf_ext.attributes import replaced
+from hf_ext.callbacks.caller import calling_trainer
 from hf_ext.errors import UserError
 
 
@@ -17,37 +20,80 @@ class NEFTuneCallback(TrainerCallback):
         if not alpha >= 0:
             raise UserError(f"NEFTuneCallback: alpha is {alpha}. It must be 0 or more; 5 is usual.")
         self.alpha = alpha
-        self._hooks: list[Any] = []
+        self._noise = _Noise(alpha)
+        self._installed = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
-        self._remove_hooks()  # A train() that raised never reached on_train_end.
+        self._installed.close()
+        self._noise = _Noise(self.alpha)
         for module in model.modules():
             if "neftune_noise_alpha" in vars(module):
-                module.neftune_noise_alpha = 0.0  # Silences the hook that Trainer has just installed.
+                module.neftune_noise_alpha = 0.0  # Silences Trainer's own hooks, those of an interrupted run too.
+        trainer = calling_trainer(state)
+        if trainer is not None and trainer.neftune_noise_alpha is not None:
+            trainer.neftune_hook_handle.remove()  # Or after an interruption, the next Trainer would wake it again.
         if self.alpha == 0:
             return
+        config = getattr(model, "config", None)
         # An encoder-decoder's get_input_embeddings() is a shared module that never runs.
-        two_stacks = getattr(model.config, "is_encoder_decoder", False)
-        stacks = [model.get_encoder(), model.get_decoder()] if two_stacks else [model]
-        for stack in stacks:
-            markers = _pad_and_eos_ids(model.config) if stack is not stacks[0] else ()
+        stacks = [model.get_encoder(), model.get_decoder()] if getattr(config, "is_encoder_decoder", 0) else [model]
+        embeddings = list(map(_embedding_of, stacks))
+        hold = self._installed.enter_context
+        for stack, embedding in zip(stacks, embeddings, strict=True):
+            markers = _pad_and_eos_ids(config) if stack is not stacks[0] else ()
             # Wrappers and trainers enter a model at different depths, so every level watches for the mask.
-            embedding = stack.get_input_embeddings()
             for module in stack.modules():
                 if module is not embedding and embedding in module.modules():
-                    self._hooks += [
-                        module.register_forward_pre_hook(partial(_enter, markers), with_kwargs=True),
-                        module.register_forward_hook(_leave, always_call=True),
-                    ]
-        for embedding in {stack.get_input_embeddings() for stack in stacks}:
-            self._hooks.append(embedding.register_forward_hook(partial(_add_noise, self.alpha)))
+                    hold(module.register_forward_pre_hook(partial(_enter, markers), with_kwargs=True))
+                    hold(module.register_forward_hook(_leave, always_call=True))
+        for embedding in set(embeddings):
+            hold(embedding.register_forward_hook(self._noise))
+        self._installed.callback(setattr, self._noise, "on", False)
+        if trainer is None:  # Whoever sends the events by hand may send no others.
+            self._noise.on = True
+        else:
+            hold(replaced((trainer, "_run_epoch", partial(self._cleaning_up, trainer._run_epoch))))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _calls.open.clear()  # Ctrl-C in a forward pass skips even the hooks that are always called.
+        self._noise.on = True
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._noise.on = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._remove_hooks()
+        self._installed.close()
 
-    def _remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+    def _cleaning_up(self, run_epoch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer has no event for a train() that raises."""
+        try:
+            return run_epoch(*args, **kwargs)
+        except BaseException:
+            self._installed.close()
+            raise
+
+
+class _Noise:
+    """The embedding's hook. It acts during a step only, and never in a copy of the model."""
+
+    def __init__(self, alpha: float) -> None:
+        self.alpha, self.on = alpha, False
+
+    def __call__(self, module: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
+        return _add_noise(self.alpha, args, output) if self.on and module.training and output.dim() == 3 else None
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return _Noise, (self.alpha,)
+
+
+def _embedding_of(model: Any) -> torch.nn.Module:
+    with suppress(AttributeError, NotImplementedError):
+        if (embedding := model.get_input_embeddings()) is not None:
+            return embedding
+    raise UserError(
+        f"NEFTuneCallback cannot find the token embeddings of this {type(model).__name__}. "
+        "Give it a get_input_embeddings() method that returns that module."
+    )
 
 
 def count_by_example(flags: torch.Tensor, position_ids: torch.Tensor | None) -> torch.Tensor:
@@ -80,9 +126,7 @@ def _leave(module: Any, args: Any, output: Any) -> None:
     del _calls.open[-1:]
 
 
-def _add_noise(alpha: float, module: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
-    if not module.training or output.dim() != 3:
-        return None
+def _add_noise(alpha: float, args: Any, output: torch.Tensor) -> torch.Tensor:
     mask, position_ids, labels = (_passed(name, output) for name in ("attention_mask", "position_ids", "labels"))
     if mask is not None:
         real = mask.bool()

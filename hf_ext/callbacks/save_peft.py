@@ -4,14 +4,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from peft import PeftModel
 from transformers import TrainerCallback
 
+from hf_ext.callbacks.caller import adapter_of, output_dir, tokenizer_of
 from hf_ext.console import say
 from hf_ext.outputs.adapter import Adapter
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.export import export_model
-from hf_ext.outputs.tensors import unwrap
 from hf_ext.ranks import failing_together
 
 
@@ -23,25 +22,26 @@ class SavePeftModelCallback(TrainerCallback):
         self._adapter: Adapter | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
-        model = unwrap(model)
-        self._adapter = Adapter(model) if isinstance(model, PeftModel) else None
+        self._adapter = adapter_of(model, for_checkpoint=True)
         if self._adapter is None:
-            say("SavePeftModelCallback has nothing to save: the model has no PEFT adapter.")
+            say("SavePeftModelCallback has nothing to save: the model has no PEFT adapter of its own.")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._adapter is None:
+        if (adapter := self._adapter) is None:
             return
-        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        tensors = self._adapter.gather()
+        checkpoint = output_dir(args, state) / f"checkpoint-{state.global_step}"
+        tensors = adapter.gather()
         with failing_together(checkpoint):
-            if args.should_save and self._adapter.fault_in(checkpoint, tensors):
+            if args.should_save and adapter.fault_in(checkpoint, tensors):
                 with TemporaryDirectory(dir=checkpoint, prefix=".adapter") as draft:
-                    self._adapter.write(Path(draft), tensors)
+                    adapter.write(Path(draft), tensors)
                     files = Path(draft).rglob("adapter_*.*")
                     Checkpoint(checkpoint).replace_files({file.relative_to(draft).as_posix(): file for file in files})
 
     def on_train_end(
         self, args: Any, state: Any, control: Any, *, model: Any, processing_class: Any = None, **_: Any
     ) -> None:
-        if self._adapter is not None and self.save_at_end:
-            export_model(model, processing_class, Path(args.output_dir, "adapter_model"), writes=args.should_save)
+        adapter, self._adapter = self._adapter, None  # It holds the model, which a search frees after each trial.
+        if adapter is not None and self.save_at_end:
+            folder = output_dir(args, state) / "adapter_model"
+            export_model(model, tokenizer_of(state, processing_class), folder, writes=args.should_save)

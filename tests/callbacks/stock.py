@@ -19,9 +19,12 @@ def token_rows(lengths):
     return Dataset.from_list([{"input_ids": ids, "labels": ids} for ids in rows])
 
 
-def stock_trainer(kind, folder, callbacks, lora=False, lengths=(4, 9, 17, 32), optimizers=(None, None), **settings):
+def stock_trainer(
+    kind, folder, callbacks, lora=False, lengths=(4, 9, 17, 32), optimizers=(None, None), model=None, **settings
+):
     tokenizer = tiny_tokenizer()
-    model = tiny_t5() if kind == "Seq2SeqTrainer" else tiny_model()
+    if model is None:
+        model = tiny_t5() if kind == "Seq2SeqTrainer" else tiny_model()
     if lora:
         task = "SEQ_2_SEQ_LM" if kind == "Seq2SeqTrainer" else "CAUSAL_LM"
         model = get_peft_model(model, LoraConfig(task_type=task, target_modules="all-linear", init_lora_weights=False))

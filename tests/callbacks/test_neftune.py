@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 import random
@@ -151,3 +152,38 @@ def test_on_the_fast_step_each_example_of_the_flat_row_has_its_own_scale(tmp_pat
     for ids in rows["input_ids"]:
         [start] = [at for at in range(len(flat)) if flat[at : at + len(ids)].tolist() == ids]
         assert_scaled_for(noise[start : start + len(ids)], len(ids))
+
+
+def first_noise(model, folder, callbacks, **settings):
+    """That of the longest example, in a new Trainer's first step."""
+    seen = []
+    callbacks = [*callbacks, At(on_train_begin=lambda model, **_: watch(model.get_input_embeddings(), seen))]
+    settings |= {"max_steps": 1, "train_sampling_strategy": "sequential"}
+    stock_trainer("Trainer", folder, callbacks, model=model, **settings).train()
+    return seen[0][1][-1]
+
+
+@pytest.mark.parametrize(
+    "where, error", [("forward", KeyboardInterrupt), ("on_train_begin", ValueError), ("on_optimizer_step", ValueError)]
+)
+def test_an_interrupted_run_leaves_no_noise_behind(tmp_path, where, error):
+    def fail(*_, **__):
+        raise error
+
+    model = tiny_model()
+    hook = model.model.layers[0].register_forward_hook(fail if where == "forward" else lambda *_: None)
+    callbacks = [NEFTuneCallback(ALPHA), At(**{where: fail})]
+    with pytest.raises(error):
+        stock_trainer("Trainer", tmp_path, callbacks, model=model, neftune_noise_alpha=15).train()
+    hook.remove()
+    assert not first_noise(model, tmp_path, []).any()
+    assert_scaled_for(first_noise(model, tmp_path, [NEFTuneCallback(ALPHA)]), 32)
+    assert_scaled_for(first_noise(model, tmp_path, [], neftune_noise_alpha=ALPHA), 32)
+
+
+def test_a_copy_made_during_a_step_has_no_noise(tmp_path):
+    copies = []
+    copying = At(on_optimizer_step=lambda model, **_: copies.append(copy.deepcopy(model)))
+    stock_trainer("Trainer", tmp_path, [NEFTuneCallback(ALPHA), copying], max_steps=1).train()
+    assert not first_noise(copies[0], tmp_path, []).any()
+    assert_scaled_for(first_noise(copies[0], tmp_path, [NEFTuneCallback(ALPHA)]), 32)

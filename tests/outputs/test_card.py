@@ -1,10 +1,13 @@
+import json
 import re
 import shutil
 
+import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from hf_ext.outputs.card import write_card
+from hf_ext.outputs.hub import push
 from hf_ext.outputs.merge import merge
 from tests.outputs.finished import finished_run
 
@@ -13,15 +16,31 @@ def test_cards_name_the_base_data_recipe_and_results_and_their_code_runs(tmp_pat
     run, _, _ = finished_run(tmp_path / "run", model_dir, chat_file, finetune_type="qlora", lora_r=4)
     merge(run.path)
     metrics = run.read_metrics()
-    monkeypatch.chdir(tmp_path)
     for folder, loaded in ((run.final, "PeftModelForCausalLM"), (run.merged, "LlamaForCausalLM")):
         card = ModelCard.load(folder / "README.md")
         losses = [str(round(metrics[key], 4)) for key in ("eval_loss", "merged_eval_loss")]
-        assert all(fact in card.text for fact in [model_dir.name, "chats.jsonl", '"lora_r": 4', "nf4", *losses])
+        assert all(
+            fact in card.text for fact in ["a local model", "| source-1 | 46 | 2 |", '"lora_r": 4', "nf4", *losses]
+        )
         assert card.data.base_model is None and str(model_dir.parent) not in card.content
         names = {}
+        monkeypatch.chdir(folder)
         exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names)
         assert type(names["model"]).__name__ == loaded
+
+
+def test_the_cards_code_stops_on_the_trained_end_of_turn(hub, tmp_path, model_dir, chat_file):
+    base = shutil.copytree(model_dir, tmp_path / "base")
+    for name in ("config.json", "generation_config.json"):
+        (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | {"eos_token_id": 7}))
+    run, _, tokenizer = finished_run(tmp_path / "run", base, chat_file)
+    push(run.path, "me/model")
+    for card in ((run.final / "README.md").read_text(), hub.repos["me/model"].files["README.md"].decode()):
+        code, names = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {}
+        code = re.sub("path = .*", f"path = {str(run.final)!r}", code).replace("path/to/the/base", str(base))
+        exec(code, names)
+        forced = {"max_new_tokens": 4, "sequence_bias": [[[tokenizer.eos_token_id], 99.0]]}
+        assert names["model"].generate(input_ids=torch.tensor([[5, 6]]), **forced).tolist() == [[5, 6, 2]]
 
 
 def test_hub_ids_become_metadata(tmp_path, model_dir, chat_file):
@@ -34,12 +53,13 @@ def test_hub_ids_become_metadata(tmp_path, model_dir, chat_file):
 
 
 def test_the_users_text_stays_text(tmp_path, model_dir, chat_file):
-    data = shutil.copy(chat_file, tmp_path / "<img src=x> | *a*.jsonl")
-    run, _, _ = finished_run(tmp_path / "run", model_dir, data)
-    run.write_recipe(run.read_recipe() | {"run_name": "\n```\n<script>"})
+    run, _, _ = finished_run(tmp_path / "run", model_dir, chat_file)
+    run.write_recipe(run.read_recipe() | {"pad_token": "\n```\n<script>", "dataset": "org/chats"})
+    source = {"name": "<img src=x> | *a*", "examples": 1, "eval_examples": 0}
+    run.update_run(name="<img src=y>\n# [a](b)", data={"sources": [source]})
     write_card(run.path)
     html = MarkdownIt().enable("table").render(ModelCard.load(run.final / "README.md").text)
-    assert "<td>&lt;img src=x&gt; | *a*.jsonl</td>" in html
+    assert "<td>&lt;img src=x&gt; | *a*</td>" in html and "<h1>&lt;img src=y&gt; # [a](b)</h1>" in html
     assert "<img" not in html and "<script" not in html
 
 

@@ -1,0 +1,73 @@
+"""What may leave this machine, in a card, an uploaded config or a tracker: no local path, and no variable's value."""
+
+import os
+import re
+from itertools import zip_longest
+from typing import Any
+
+from hf_ext.outputs.folder import RunRecord
+
+LOCAL = "<local path>"
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-[^}]*)?\}")
+
+
+def is_local(key: str, text: str) -> bool:
+    """Whether the text under that key of a recipe or a config names a file or folder of a machine."""
+    if key in ("path", "dataset", "eval_dataset") or key.endswith("name_or_path"):
+        return bool(text) and (os.path.exists(text) or not _HUB_ID.fullmatch(text))
+    if key.endswith(("_dir", "_file", "_path", "_checkpoint")):
+        return text.startswith(("/", "~", "./", "../")) or (os.path.exists(text) and not _is_file_name(text))
+    if "token" in key or key == "content" or "{{" in text:  # A token or a template may look like anything.
+        return False
+    return bool(re.search(r"(^|=)(~/|\.\.?/|/[^/\s][^/]*/)", text) or (re.match(r"/\w", text) and os.path.exists(text)))
+
+
+def without_paths(key: str, value: Any) -> Any:
+    """`value` with LOCAL in place of each local path, at any depth."""
+    if type(value) is dict:
+        return {name: without_paths(str(name), item) for name, item in value.items()}
+    if type(value) is list:
+        return [without_paths(key, item) for item in value]
+    return LOCAL if type(value) is str and is_local(key, value) else value
+
+
+def public_settings(settings: dict[str, Any], unexpanded: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's settings, with variables by their names."""
+    return {
+        key: _variables(key, unexpanded[key]) if key in unexpanded else without_paths(key, value)
+        for key, value in settings.items()
+    }
+
+
+def hub_id(public: Any) -> str | None:
+    """The repo that one of the `public_settings`, or an entry of its data, names."""
+    name = public.get("path") if isinstance(public, dict) else public
+    return name if isinstance(name, str) and _HUB_ID.fullmatch(name) else None
+
+
+def entries(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def source_names(settings: dict[str, Any], record: RunRecord) -> dict[str, str]:
+    """The public name of each source. Its own comes from its path, so only a Hub data set keeps that."""
+    repos = [
+        None if key in record.unexpanded else hub_id(without_paths(key, entry))
+        for key in ("dataset", "eval_dataset")
+        for entry in entries(settings.get(key))
+    ]
+    pairs = enumerate(zip_longest(record.data.get("sources", []), repos), 1)
+    return {source["name"]: source["name"] if repo else f"source-{n}" for n, (source, repo) in pairs if source}
+
+
+def _variables(key: str, written: Any) -> str:
+    """The text around a variable may be part of a path, and its default may be its value."""
+    if key == "run_name" and "/" not in written:
+        return _VARIABLE.sub(r"${\1}", written)
+    return " ".join(f"${{{name}}}" for name in dict.fromkeys(_VARIABLE.findall(repr(written))))
+
+
+def _is_file_name(text: str) -> bool:
+    """A config names the files beside it in this way."""
+    return "/" not in text and os.path.isfile(text)
