@@ -1,44 +1,116 @@
-"""TensorBoard, Weights & Biases and the like: one curve for all launches of a run."""
+"""TensorBoard, Weights & Biases and the like: one curve for all launches of a run, and nothing private."""
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from transformers.integrations import TensorBoardCallback
+from transformers import PreTrainedConfig, TrainerCallback
+from transformers.integrations import INTEGRATION_TO_CALLBACK, TensorBoardCallback, get_available_reporting_integrations
 
+from hf_ext.attributes import replaced
 from hf_ext.errors import UserError
+from hf_ext.outputs.public import public_settings, source_names, without_paths
 from hf_ext.recipe import Recipe
+from hf_ext.runner.events import EventWriter
 from hf_ext.runner.ownership import Claim
+
+# These tell a tracker where to log, so it gets them as they are.
+_ADDRESSES = ("project", "trackio_", "hub_private_repo")
+# W&B would send the terminal's text, the command line, the working folder, the script and its git remote.
+_WANDB_SETTINGS: dict[str, Any] = {
+    "console": "off",
+    "save_code": False,
+    "x_save_requirements": False,
+    **dict.fromkeys(["x_disable_meta", "disable_code", "disable_git", "disable_job_creation"], True),
+}
 
 
 def start_trackers(recipe: Recipe, claim: Claim, held: ExitStack) -> None:
     """Rank 0 calls this before the model is loaded. They end when `held` closes."""
-    if "wandb" in recipe.training["report_to"]:
+    names = recipe.training["report_to"]
+    names = get_available_reporting_integrations() if "all" in names else names
+    if set(names) - {"tensorboard"}:
+        held.enter_context(replaced((sys, "argv", ["hf-ext"])))  # Trackers record the command line.
+    if "wandb" in names:
         held.callback(_start_wandb(recipe, claim).finish)
 
 
 def direct_trackers(trainer: Any, recipe: Recipe, claim: Claim) -> None:
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+    callbacks = trainer.callback_handler.callbacks
+    for index, callback in enumerate(callbacks):
+        if isinstance(callback, tuple(INTEGRATION_TO_CALLBACK.values())):
+            callbacks[index] = _Discreet(callback, recipe, claim)
+
+
+class _Discreet:
+    """Stands before one of upstream's trackers, and shows it no local path and no variable's value."""
+
+    def __init__(self, tracker: TrainerCallback, recipe: Recipe, claim: Claim) -> None:
+        self.tracker, self.recipe, self.claim = tracker, recipe, claim
+        names = source_names(recipe.settings, claim.record)
+        self.metrics = {f"eval_{own}_loss": f"eval_{public}_loss" for own, public in names.items()}
+
+    def __getattr__(self, event: str) -> Any:
+        return getattr(self.tracker, event)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Here trackers record the arguments and the model's configs."""
+        own_writer = isinstance(self.tracker, TensorBoardCallback) and state.is_world_process_zero
+        if own_writer:
             # One folder for all launches, so that a resumed run is one curve.
-            callback.logging_dir = str(claim.folder.runs / claim.record.run_id)
+            folder = self.logging_dir or str(self.claim.folder.runs / self.claim.record.run_id)
+            vars(self.tracker).update(logging_dir=folder, tb_writer=EventWriter(folder, state.global_step))
+        model = kwargs["model"]
+        owners = [args, *_configs(model.config), *getattr(model, "peft_config", {}).values()]
+        with replaced(*(change for owner in owners for change in self._changes(owner))):
+            self.tracker.on_train_begin(args, state, control, **kwargs)
+        # The writer has dropped this step too, since a launch that reached the end may have logged more under it.
+        for row in state.log_history if own_writer else ():
+            if row["step"] == state.global_step:
+                self.on_log(args, state, control, logs={key: row[key] for key in row if key != "step"}, **kwargs)
+
+    def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **kwargs: Any) -> None:
+        logs = {self.metrics.get(key, key): value for key, value in logs.items()}
+        self.tracker.on_log(args, state, control, logs=logs, **kwargs)
+
+    def _changes(self, owner: Any) -> Iterator[tuple[Any, str, Any]]:
+        settings, variables = self.recipe.settings, self.recipe.unexpanded
+        public = public_settings(settings, variables)
+        # A config has its own name for a setting such as the base.
+        texts = {settings[key]: public[key] for key in variables if isinstance(settings[key], str)}
+        texts |= self.metrics | {own[5:]: shown[5:] for own, shown in self.metrics.items()}
+        for name, value in vars(owner).items():
+            key = next((key for key in (name, f"lora_{name}") if key in variables), None)
+            shown = texts.get(value, value) if type(value) is str else value
+            shown = public[key] if key else without_paths(name, shown)
+            if shown is not value and not name.startswith(_ADDRESSES):
+                yield owner, name, shown
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            yield from _configs(part)
 
 
 def _start_wandb(recipe: Recipe, claim: Claim) -> Any:
     """Upstream's callback logs to the run that is open. Under our id, a resumed run is one run there too."""
     import wandb
 
-    if token := recipe.run.hub_token:  # W&B uploads the command line.
-        sys.argv[:] = [word.replace(token, "<token>") for word in sys.argv]
+    public = public_settings(recipe.settings, recipe.unexpanded)
     try:
         return wandb.init(
             project=recipe.run.wandb_project or os.environ.get("WANDB_PROJECT", "hf_ext"),
             entity=recipe.run.wandb_entity,
-            name=recipe.training.get("run_name", claim.folder.path.name),
+            name=public.get("run_name", f"{recipe.name}-{claim.record.run_id}"),
             id=claim.record.run_id,
             resume="allow",
             dir=os.environ.get("WANDB_DIR", claim.folder.path),
+            config={"recipe": public},
+            settings=wandb.Settings(**_WANDB_SETTINGS),
         )
     except wandb.Error as error:
         raise UserError(f"report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
