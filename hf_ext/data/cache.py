@@ -22,7 +22,7 @@ from hf_ext.errors import UserError
 from hf_ext.outputs.atomic import atomic
 
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
-ROW = np.dtype([("key", "u8"), ("length", "i4"), ("examples", "i4"), ("cut", "?")])
+ROW = np.dtype([("key", "u8"), ("length", "i4"), ("examples", "i4"), ("cut", "?"), ("mark", "u8")])
 EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
 PLACES_SHOWN = 5
 DAYS_KEPT = 30  # since an entry's last use
@@ -126,7 +126,7 @@ def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, n
     specials: set[int] = set()
     with pa.ipc.new_stream(sink, SCHEMA) as writer:
         for chunk in fill(findings.notes):
-            rows.append(np.array([(row.key, row.length, len(row.examples), row.cut) for row in chunk], ROW))
+            rows.append(np.array([(row.key, row.length, len(row.examples), row.cut, row.mark) for row in chunk], ROW))
             findings.dropped_at += [row.place for row in chunk if not row.examples]
             del findings.dropped_at[PLACES_SHOWN:]
             findings.reasoning_removed += sum(row.reasoning_removed for row in chunk)

@@ -32,6 +32,7 @@ class Encoded(NamedTuple):
     cut: bool = False
     stops: frozenset[str] | set[str] = frozenset()
     reasoning_removed: int = 0
+    mark: int = 0  # unlike `key`, a hash of all in the row that decides its examples; it serves to notice an edit
 
 
 @dataclass
@@ -71,27 +72,30 @@ class Encoder:
         items = []
         try:
             for row in rows:
-                items.append(self._item(row, shape))
-            texts = [item.text if isinstance(item, Rendered) else item for _, item in items]
+                parsed = shape.parse(row.values, self.separator)
+                items.append((*self._item(row, parsed), _mark(parsed)))
+            texts = [item.text if isinstance(item, Rendered) else item for _, item, _ in items]
             encodings = iter(self.words.encode([text for text in texts if isinstance(text, str)]))
             encoded = []
-            for row, (key, item) in zip(rows, items, strict=True):
+            for row, (key, item, mark) in zip(rows, items, strict=True):
                 if item is None:
                     encoded.append(Encoded(row.place, 0, 0, []))
                 elif isinstance(item, Tokenized):
-                    encoded.append(self._cut(row, key, item.input_ids, item.labels))
+                    encoded.append(self._cut(row, key, item.input_ids, item.labels)._replace(mark=mark))
                 elif isinstance(item, str):
-                    encoded += self._windows(row, key, next(encodings).ids.tolist())
+                    windows = self._windows(row, key, next(encodings).ids.tolist())
+                    encoded += [window._replace(mark=window.key if row.piece else mark) for window in windows]
                 else:
                     whole = self._cut(row, key, *self._mask(item, next(encodings)))
-                    encoded.append(whole._replace(stops=item.stops, reasoning_removed=item.reasoning_removed))
+                    encoded.append(
+                        whole._replace(stops=item.stops, reasoning_removed=item.reasoning_removed, mark=mark)
+                    )
         except RowError as error:
             raise UserError(f"{row.place}: {error}") from None
         return encoded
 
-    def _item(self, row: Row, shape: Shape) -> tuple[int, Rendered | Tokenized | str | None]:
+    def _item(self, row: Row, item: Conversation | Tokenized | str) -> tuple[int, Rendered | Tokenized | str | None]:
         """The row's key and what to tokenize, or None if it has nothing to train on."""
-        item = shape.parse(row.values, self.separator)
         if isinstance(item, Tokenized):
             for name, ids in (("input_ids", item.input_ids), ("labels", item.labels[item.labels != -100])):
                 if len(bad := ids[(ids < 0) | (ids >= self.vocabulary)]):
@@ -159,6 +163,14 @@ class Encoder:
 
 def _key(content: bytes) -> int:
     return xxhash.xxh3_64_intdigest(content) or 1
+
+
+def _mark(item: Conversation | Tokenized | str) -> int:
+    """Made without the template, since some write today's date."""
+    if isinstance(item, Tokenized):
+        return _key(item.input_ids.tobytes() + item.labels.tobytes())
+    text = item if isinstance(item, str) else json.dumps([item.messages, item.answers, item.tools], default=str)
+    return _key(text.encode(errors="replace"))
 
 
 def _utf8(text: str) -> bytes:

@@ -1,5 +1,6 @@
 """The files of a Hub data set, pinned to one commit. Its rows go through the same readers as local files."""
 
+import errno
 import io
 import json
 import os
@@ -42,7 +43,7 @@ class HubRepo:
             fresh = several and saved.exists() and saved.stat().st_mtime >= psutil.Process().create_time()
             if not fresh and not (saved.exists() and constants.HF_HUB_OFFLINE):
                 try:
-                    write_text(saved, json.dumps(_ask(partial(_listing, repo_id, revision), repo_id)))
+                    _ask(lambda: write_text(saved, json.dumps(_listing(repo_id, revision))), repo_id)
                 except RunError as error:
                     if isinstance(error, UserError) or not saved.exists():
                         raise
@@ -93,6 +94,8 @@ def _ask(call: Callable[[], T], repo_id: str) -> T:
     try:
         return with_retries(call, f"Downloading {repo_id}")
     except (OSError, httpx2.HTTPError, HFValidationError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f'The disk has no room for {repo_id}. Make room, or set "cache_dir".') from error
         if is_transient(error):
             raise RunError(f"Could not download {repo_id} ({describe(error)}).") from error
         raise UserError(

@@ -4,11 +4,12 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from hf_ext.errors import UserError
 
@@ -49,6 +50,8 @@ class StepBatches:
     drop_last: bool = False
     epoch: int = 0
     skipped_steps: int = 0
+    # What a stream has given so far, kept current for a checkpoint. Skipping those steps checks them against it.
+    trained: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.order not in ("random", "sequential", "group_by_length"):
@@ -85,7 +88,14 @@ class StepBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         if self.is_stream:
-            for rows in itertools.islice(self._stream_steps(), self.skipped_steps, None):
+            steps = self._recorded_steps()
+            if changes := self._skip(steps, self.skipped_steps):
+                raise UserError(
+                    f"This run cannot go on: {changes[0]}. Undo that, or start a new run: choose another output_dir, "
+                    "or delete this one."
+                )
+            for rows, record in steps:
+                self.trained.update(record)
                 for share in self._shares(np.arange(len(rows))):
                     yield collate([rows[i] for i in share], self.pad_id)
             return
@@ -117,6 +127,30 @@ class StepBatches:
         span = size * min(STEPS_SORTED_TOGETHER, max(2, steps // 4))
         whole = whole[np.lexsort((lengths[whole], np.arange(len(whole)) // span))]
         return np.concatenate([rng.permutation(whole.reshape(steps, size)).ravel(), rest])
+
+    def changes(self) -> list[str]:
+        """How a stream differs from what `trained` records, if it does. That takes reading it."""
+        return self._skip(self._recorded_steps(), self.trained["steps"])
+
+    def _skip(self, steps: Iterator[tuple[list[Row], dict[str, Any]]], count: int) -> list[str]:
+        if not count:
+            return []
+        _, record = next(itertools.islice(steps, count - 1, None))
+        if self.trained.get("steps") != count:  # The checkpoint has no such record.
+            return []
+        pairs = zip(self.dataset.feeds, self.trained["digests"], record["digests"], strict=True)
+        paths = ", ".join(feed.source.path for feed, before, now in pairs if before != now)
+        return [f"the data has changed ({paths}) within what was trained on up to step {count:,}"] if paths else []
+
+    def _recorded_steps(self) -> Iterator[tuple[list[Row], dict[str, Any]]]:
+        """Each step, with a digest for each source of which rows it has given so far, and in which places."""
+        digests = [xxhash.xxh3_64() for _ in self.dataset.feeds]
+        for step, rows in enumerate(self._stream_steps(), 1):
+            for place, row in enumerate(rows):
+                source, mark = row["origin"]
+                digests[source].update(b"%d %d %d\n" % (step, place, mark))
+            sums = [digest.hexdigest() for digest in digests]
+            yield rows, {"steps": step, "size": self.examples_per_step, "order": self.order, "digests": sums}
 
     def _stream_steps(self) -> Iterator[list[Row]]:
         rows = self.dataset.endless(None if self.order == "sequential" else self.seed)

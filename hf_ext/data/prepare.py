@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from hf_ext.data.cache import cache_root, cached_tokens, code_version, key_of, t
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
 from hf_ext.data.selection import Selection, check_enough_left, select, summarize, training_set
-from hf_ext.data.sources import find_files
+from hf_ext.data.sources import find_files, shown_name
 from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
@@ -75,8 +75,12 @@ def prepare_data(
     held_out = select(parts, data, seed)
     training = [part for part in parts if not part.feed.for_eval]
 
-    fingerprint = _fingerprint(parts, data, settings)
+    summary = summarize(parts, template, max_length, data.streaming, notes)
+    fingerprint = _fingerprint(parts, [[file.identity for file in feed.files] for feed in feeds], data, settings)
     if data.streaming:
+        heads = [xxhash.xxh3_64_hexdigest(part.tokens.rows["mark"].tobytes()) for part in parts]
+        stamp = key_of([[(file.identity, file.stamp) for file in feed.files] for feed in feeds])
+        summary = replace(summary, stream_head=_fingerprint(parts, heads, data, settings), stream_stamp=stamp)
         feeds = [part.feed for part in training]
         train: Any = Stream(feeds, encoder, set(held_out.tolist()), data.data_fraction, data.train_subset, seed)
     else:
@@ -90,7 +94,7 @@ def prepare_data(
         train=train,
         eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
         fingerprint=fingerprint,
-        summary=summarize(parts, template, max_length, data.streaming, notes),
+        summary=summary,
         stop_token_ids=sorted(stop for stop in stops if stop is not None),
         trained_special_ids=special_ids,
     )
@@ -109,15 +113,15 @@ def dump_examples(prepared: PreparedData, path: str | Path) -> int:
     return count
 
 
-def _fingerprint(parts: list[Selection], data: DataArguments, settings: str) -> str:
+def _fingerprint(parts: list[Selection], contents: list[Any], data: DataArguments, settings: str) -> str:
     """Made from the inputs and not the tokens: some templates write today's date, and a run must resume tomorrow."""
     sources = [
         [
-            [file.identity for file in part.feed.files],
+            content,
             [part.feed.shape.required, part.feed.shape.optional, part.feed.source.weight],
             [xxhash.xxh3_64_hexdigest(rows.tobytes()) for rows in (part.train_rows, part.eval_rows)],
         ]
-        for part in parts
+        for part, content in zip(parts, contents, strict=True)
     ]
     return key_of(settings, sources, data.streaming, data.data_fraction, data.train_subset)
 
@@ -129,7 +133,9 @@ def _open(data: DataArguments, to_score: bool, cache_dir: str | None, root: Path
             if for_eval and source.weight != 1:
                 raise UserError(f'{source.path}: "weight" has no meaning in eval_dataset. Remove it.')
             # A name labels a metric, so it is short, and unlike the others.
-            name = stem = "-".join(filter(None, [Path(source.path).name or "data", source.name, source.split]))
+            name = stem = shown_name(
+                "-".join(filter(None, [Path(source.path).name or "data", source.name, source.split]))
+            )
             for number in itertools.count(2):
                 if all(feed.name != name for feed in feeds):
                     break

@@ -15,6 +15,8 @@ from hf_ext.errors import UserError
 from hf_ext.recipe.arguments import DataArguments
 
 HISTOGRAM_BINS = 10
+# Each example of an epoch takes memory, so a weight above the first may give no more than the second.
+ANY_SOURCE_WEIGHT, MOST_WEIGHTED = 10, 20_000_000
 
 
 @dataclass
@@ -69,7 +71,13 @@ def select(parts: list[Selection], data: DataArguments, seed: int) -> np.ndarray
         rows = rows[part.tokens.rows["examples"][rows] > 0]
         held = np.isin(part.tokens.rows["key"][rows], held_out) | part.feed.for_eval
         part.eval_rows = rows[held]
-        part.train_rows = mix.weighted(rows[~held], 1 if data.streaming else part.feed.source.weight, seed)
+        weight = 1 if data.streaming else part.feed.source.weight
+        if weight > ANY_SOURCE_WEIGHT and weight * int(part.tokens.rows["examples"][rows].sum()) > MOST_WEIGHTED:
+            raise UserError(
+                f'{part.feed.name}: "weight" {weight:g} repeats its {_rows(len(rows))} beyond the limit of '
+                f"{MOST_WEIGHTED:,} examples in an epoch. Lower it, and the other sources' weights in proportion."
+            )
+        part.train_rows = mix.weighted(rows[~held], weight, seed)
         if not part.feed.for_eval and not len(part.train_rows):
             raise UserError(f"{part.feed.name} has no rows left to train on. Raise data_fraction or lower eval_size.")
     train_rows = mix.subset([part.train_rows for part in parts], data.train_subset, seed)

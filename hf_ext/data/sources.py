@@ -10,14 +10,13 @@ from fnmatch import fnmatch
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import xxhash
-import yaml
-from huggingface_hub import metadata_load
-
+from hf_ext.data.card import Config, read_configs
 from hf_ext.data.hub import HubRepo
+from hf_ext.data.local import LocalFile
 from hf_ext.data.readers import KINDS, kind_of
+from hf_ext.data.written import without_written
 from hf_ext.errors import UserError
 from hf_ext.recipe.arguments import Source
 
@@ -36,7 +35,8 @@ FORMATS = ", ".join(KINDS)
 class DataFile:
     name: str
     open: Callable[[], IO[bytes]]
-    identity: str  # changes when the content does
+    identity: str  # changes when the content does; of a local stream, when its size or one of its ends does
+    stamp: object = None  # of a local file; changes whenever it is written to
 
 
 def find_files(
@@ -47,7 +47,7 @@ def find_files(
         repo = HubRepo.resolve(source.path, source.revision, cache_dir, root)
         card = repo.download("README.md") if "README.md" in repo.files else None
         names = _choose(source, list(repo.files), card, for_eval, notes)
-        opener = repo.stream if streaming else lambda name: _open(repo.download(name))
+        opener = repo.stream if streaming else lambda name: repo.download(name).open("rb")
         return [DataFile(f"{source.path}/{name}", partial(opener, name), repo.files[name]) for name in names]
 
     if source.revision:
@@ -60,21 +60,25 @@ def find_files(
         folder, names = path.parent, [path.name]
     elif path.is_dir():
         folder, card = path, path / "README.md"
-        names = _choose(source, _listing(folder), card if card.is_file() else None, for_eval, notes)
+        listing = without_written(folder, _listing(folder), cache_dir)
+        names = _choose(source, listing, card if card.is_file() else None, for_eval, notes)
     else:
         # The part of the pattern that exists is literal, so a folder may have brackets in its name.
         folder = next(parent for parent in path.parents if parent.is_dir())
         matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
-        names = _readable(source, [name for name in matches if (folder / name).is_file()], notes)
+        listing = without_written(folder, [name for name in matches if (folder / name).is_file()], cache_dir)
+        names = _readable(source, listing, notes)
         if not names:
             raise UserError(f"{source.path}: no such file or folder, and no data file matches it as a pattern.")
         if source.split or source.name:
             names = _choose(source, names, None, for_eval, notes)
-    return [DataFile(name, partial(_open, folder / name), _digest(folder / name, streaming)) for name in names]
+    files = {name: LocalFile(folder / name) for name in names}
+    return [DataFile(shown_name(name), file.open, file.digest(streaming), file.stamp) for name, file in files.items()]
 
 
-def _open(path: Path) -> IO[bytes]:
-    return path.open("rb")
+def shown_name(name: str) -> str:
+    """A file's name, with any bytes that are not UTF-8 spelled out, so that it can be printed and logged."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _listing(folder: Path) -> list[str]:
@@ -82,8 +86,11 @@ def _listing(folder: Path) -> list[str]:
     for parent, _, files in os.walk(folder, followlinks=True):
         if {"state.json", "dataset_info.json"} <= set(files):
             # A save_to_disk folder also collects the cache-*.arrow files of whoever mapped over it.
-            state = json.loads(Path(parent, "state.json").read_bytes())
-            files = [entry["filename"] for entry in state["_data_files"]]
+            state = Path(parent, "state.json")
+            try:
+                files = [str(entry["filename"]) for entry in json.loads(state.read_bytes())["_data_files"]]
+            except (ValueError, LookupError, TypeError):
+                raise UserError(f"{state} does not list the saved data set's files. Save it again.") from None
         names += [Path(parent, file).relative_to(folder).as_posix() for file in files]
     return names
 
@@ -91,7 +98,7 @@ def _listing(folder: Path) -> list[str]:
 def _readable(source: Source, names: list[str], notes: list[str]) -> list[str]:
     if others := [name for name in names if not kind_of(name)]:
         more = f" and {len(others) - 1:,} more" if others[1:] else ""
-        notes.append(f"{source.path}: not read, for its file type: {min(others)}{more}.")
+        notes.append(f"{source.path}: not read, for its file type: {shown_name(min(others))}{more}.")
     return sorted(filter(kind_of, names))
 
 
@@ -100,11 +107,7 @@ def _choose(source: Source, listing: list[str], card: Path | None, for_eval: boo
     names = _readable(source, [name for name in listing if not NOT_DATA.search(name)], notes)
     if not names:
         raise UserError(f"{source.path} holds no data files ({FORMATS}).")
-    try:
-        configs = ((metadata_load(card) if card else None) or {}).get("configs")
-    except (yaml.YAMLError, ValueError):
-        raise UserError(f"{card} must be UTF-8, with valid YAML in any opening --- block. Mend or move it.") from None
-    if configs:
+    if card and (configs := read_configs(card)):
         splits = _splits_by_card(_config(source, configs), names)
     else:
         if source.name:
@@ -129,27 +132,22 @@ def _choose(source: Source, listing: list[str], card: Path | None, for_eval: boo
     return chosen
 
 
-def _config(source: Source, configs: list[dict[str, Any]]) -> dict[str, Any]:
-    by_name = {config["config_name"]: config for config in configs}
-    marked = [name for name, config in by_name.items() if config.get("default") or len(by_name) == 1]
+def _config(source: Source, configs: dict[str, Config]) -> Config:
+    marked = [name for name, config in configs.items() if config.default or len(configs) == 1]
     name = source.name or next(iter(marked), "default")
-    if name not in by_name:
-        raise UserError(f'{source.path}: set "name" to one of its configurations: {", ".join(by_name)}.')
-    return by_name[name]
+    if name not in configs:
+        raise UserError(f'{source.path}: set "name" to one of its configurations: {", ".join(configs)}.')
+    return configs[name]
 
 
-def _splits_by_card(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
-    def matching(patterns: str | list[str]) -> list[str]:
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        full = [Path(config.get("data_dir", ""), pattern).as_posix().replace("**/", "*") for pattern in patterns]
+def _splits_by_card(config: Config, names: list[str]) -> dict[str, list[str]]:
+    def matching(patterns: list[str]) -> list[str]:
+        full = [Path(config.folder, pattern).as_posix().replace("**/", "*") for pattern in patterns]
         return [name for name in names if any(fnmatch(name, pattern) for pattern in full)]
 
-    entries = config.get("data_files")
-    if not entries:
-        return _splits_by_name(matching("*"), None)
-    if isinstance(entries[0], dict):
-        return {entry["split"]: matching(entry["path"]) for entry in entries}
-    return {"train": matching(entries)}
+    if not config.splits:
+        return _splits_by_name(matching(["*"]), None) or {"train": []}
+    return {split: matching(patterns) for split, patterns in config.splits.items()}
 
 
 def _splits_by_name(names: list[str], asked: str | None) -> dict[str, list[str]]:
@@ -164,15 +162,3 @@ def _splits_by_name(names: list[str], asked: str | None) -> dict[str, list[str]]
         )
         splits.setdefault(next(found, "train"), []).append(name)
     return splits
-
-
-def _digest(path: Path, streaming: bool) -> str:
-    """A hash of the content; for a stream, which may take hours to read, of its size and its two ends."""
-    size = path.stat().st_size
-    digest = xxhash.xxh3_128(str(size).encode())
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-            if streaming:
-                file.seek(max(file.tell(), size - (1 << 20)))
-    return digest.hexdigest()

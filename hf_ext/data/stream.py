@@ -17,7 +17,7 @@ from hf_ext.data.workers import map_chunks, map_over_ranks
 from hf_ext.errors import UserError
 
 SHUFFLE_BUFFER = 10_000
-Example = dict[str, Any]
+Example = dict[str, Any]  # Its `origin` is the number of its source and the mark of its row.
 
 
 @dataclass
@@ -30,6 +30,7 @@ class Stream:
     fraction: float
     limit: int | None  # rows in a pass
     seed: int
+    mapper: Callable = map_over_ranks  # of `endless`
     _reported: set[str] = field(default_factory=set)
 
     def __iter__(self) -> Iterator[Example]:
@@ -45,12 +46,12 @@ class Stream:
         """
         for number in itertools.count():
             if seed is None:
-                yield from _examples(self._mixed(None, map_over_ranks))
+                yield from _examples(self._mixed(None, self.mapper))
                 continue
             rng = random.Random(f"{seed} {number}")
             buffer: list[Example] = []
             # A subset is the first rows of the stream, and so must find the shards in one order every time.
-            for example in _examples(self._mixed(None if self.limit else rng, map_over_ranks)):
+            for example in _examples(self._mixed(None if self.limit else rng, self.mapper)):
                 if len(buffer) < SHUFFLE_BUFFER:
                     buffer.append(example)
                 else:
@@ -60,7 +61,7 @@ class Stream:
             rng.shuffle(buffer)
             yield from buffer
 
-    def _mixed(self, rng: random.Random | None, mapper: Callable) -> Iterator[Encoded]:
+    def _mixed(self, rng: random.Random | None, mapper: Callable) -> Iterator[tuple[int, Encoded]]:
         """Sources take turns in proportion to their weights, each starting again until all have ended once."""
         streams = [self._rows(feed, rng, mapper) for feed in self.feeds]
         ahead = [next(stream) for stream in streams]
@@ -77,8 +78,9 @@ class Stream:
                 streams[turn] = self._rows(self.feeds[turn], rng, mapper)
             ahead[turn] = row or next(streams[turn])
 
-    def _rows(self, feed: Feed, rng: random.Random | None, mapper: Callable) -> Iterator[Encoded]:
+    def _rows(self, feed: Feed, rng: random.Random | None, mapper: Callable) -> Iterator[tuple[int, Encoded]]:
         files = rng.sample(feed.files, len(feed.files)) if rng else None
+        number = [other.name for other in self.feeds].index(feed.name)
         counts: Counter[str] = Counter()
         for chunk in self.encoder.encode_all(feed.rows([], files), feed.shape, mapper):
             lots = scrambled(np.array([row.key for row in chunk], np.uint64), self.seed + 1) / 2**64
@@ -89,7 +91,7 @@ class Stream:
                         say(f"{feed.name}: {counts[fate]:,} {fate} so far, the latest at {row.place}.")
                 if row.examples and lot <= self.fraction and row.key not in self.held_out:
                     counts["kept"] += 1
-                    yield row
+                    yield number, row
         if not counts["kept"]:
             raise UserError(f"{feed.name} has no rows left to train on. Raise data_fraction or lower eval_size.")
         if feed.name not in self._reported and len(counts) > 1:
@@ -97,7 +99,8 @@ class Stream:
         self._reported.add(feed.name)
 
 
-def _examples(rows: Iterator[Encoded]) -> Iterator[Example]:
-    for row in rows:
+def _examples(rows: Iterator[tuple[int, Encoded]]) -> Iterator[Example]:
+    for source, row in rows:
         for ids, labels in row.examples:
-            yield {"input_ids": ids.copy(), "labels": labels.copy(), "length": len(ids)}  # A view keeps all its text.
+            # Copies, since a view keeps all its text.
+            yield {"input_ids": ids.copy(), "labels": labels.copy(), "length": len(ids), "origin": (source, row.mark)}

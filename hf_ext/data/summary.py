@@ -45,6 +45,8 @@ class DataSummary:
     trained_tokens: int
     lengths: Lengths
     eval_overlap: int  # rows of an explicit eval_dataset that are training rows too
+    stream_head: str | None = None  # a hash of the settings and of the rows that were read at the start
+    stream_stamp: str | None = None  # changes when one of a stream's files is written to or replaced
     notes: list[str] = field(default_factory=list)  # one line for each thing cut, dropped or assumed; show them all
 
     @property

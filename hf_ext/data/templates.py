@@ -6,6 +6,7 @@ from typing import Any
 from hf_ext.data.spans import Renderer
 from hf_ext.errors import UserError
 from hf_ext.recipe.catalog import trl_templates
+from hf_ext.tokens import add_tokens
 
 CHATML = (
     "{% for message in messages %}"
@@ -61,6 +62,6 @@ def install_template(tokenizer: Any, choice: str | None, notes: list[str]) -> st
     # generate() can stop only on a single token.
     needed = ["<|im_start|>", "<|im_end|>"] if choice == "chatml" else Renderer(tokenizer).ends
     if new := [token for token in needed if token not in tokenizer.get_added_vocab()]:
-        tokenizer.add_tokens(new, special_tokens=True)
+        add_tokens(tokenizer, new, f'chat_template "{choice}"', special=True)
         notes.append(f"Added to the vocabulary for the chat template: {' '.join(new)}")
     return Path(choice).name

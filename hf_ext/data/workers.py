@@ -5,18 +5,19 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import chain, islice
+from queue import SimpleQueue
 from typing import Any
 
 from hf_ext.errors import RunError
 
 WORTH_A_FORK = 4  # chunks
 MOST_PROCESSES = 8  # One reader cannot feed more.
-
-_function: Callable[[Any], Any]
 
 
 def default_processes() -> int:
@@ -33,10 +34,10 @@ def map_chunks(function: Callable[[Any], Any], chunks: Iterable[Any], processes:
     if len(ahead) < WORTH_A_FORK:
         yield from map(function, chain(ahead, chunks))
         return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (function,)) as pool:
+    with _forked(function, processes) as call, ThreadPoolExecutor(processes) as pool:
         pending: deque[Future[Any]] = deque()
         for chunk in chain(ahead, chunks):
-            pending.append(pool.submit(_call, chunk))
+            pending.append(pool.submit(call, chunk))
             if len(pending) > 2 * processes:
                 yield pending.popleft().result()
         while pending:
@@ -68,13 +69,60 @@ def map_over_ranks(function: Callable[[Any], Any], chunks: Iterable[Any], proces
         yield from filter(None, results)
 
 
-def _start(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
+@contextmanager
+def _forked(function: Callable[[Any], Any], processes: int) -> Iterator[Callable[[Any], Any]]:
+    """Gives a function that has an idle worker make the call.
+
+    Each has a pipe of its own. ProcessPoolExecutor's share one, and it hangs if a worker dies in mid-answer.
+    """
+    context, workers = multiprocessing.get_context("fork"), []
+    idle: SimpleQueue[Any] = SimpleQueue()
+
+    def call(chunk: Any) -> Any:
+        pipe = idle.get()
+        try:
+            pipe.send(chunk)
+            result = pipe.recv()
+        except (EOFError, OSError):
+            raise RunError(
+                "A tokenizing process was killed, most likely for lack of memory. Run again with a lower "
+                "dataset_num_proc; 1 starts no process."
+            ) from None
+        finally:
+            idle.put(pipe)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    try:
+        for _ in range(processes):
+            ours, theirs = context.Pipe()
+            worker = context.Process(target=_work, args=(function, theirs), daemon=True)
+            worker.start()
+            workers.append(worker)
+            theirs.close()
+            idle.put(ours)
+        yield call
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+
+
+def _work(function: Callable[[Any], Any], pipe: Any) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's threads do not exist here.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
+    while True:
+        chunk = pipe.recv()
+        try:
+            result = function(chunk)
+        except Exception as error:
+            if not isinstance(error, RunError):
+                error.add_note(traceback.format_exc())
+            result = error
+        pipe.send(result)
 
 
 def _leave_with_parent() -> None:
@@ -83,7 +131,3 @@ def _leave_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
-
-
-def _call(chunk: Any) -> Any:
-    return _function(chunk)

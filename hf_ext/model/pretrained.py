@@ -15,6 +15,7 @@ from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download
 from hf_ext.model.quantize import quantizable_layers
 from hf_ext.recipe.arguments import ModelArguments
 from hf_ext.retry import describe, is_transient, response_of, with_retries
+from hf_ext.tokens import add_tokens
 
 _TOKENIZER_FILES = (
     r"(config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json|(additional_)?chat_template.*\.jinja"
@@ -84,8 +85,10 @@ def load_tokenizer(model: ModelArguments) -> Any:
     tokenizer.name_or_path = name
     # Ids from here on are new to the model, even where its padded embedding already has rows for them.
     tokenizer.first_new_id = len(tokenizer)
-    tokenizer.add_tokens(model.added_tokens or [])
+    add_tokens(tokenizer, model.added_tokens or [], "added_tokens")
     if model.pad_token is not None:
+        if model.pad_token not in tokenizer.get_added_vocab():
+            add_tokens(tokenizer, [model.pad_token], "pad_token", special=True)
         tokenizer.add_special_tokens({"pad_token": model.pad_token})
     elif tokenizer.pad_token is None:
         # Padding is masked by position, so EOS can serve, and the embedding need not grow.

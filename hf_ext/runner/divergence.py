@@ -1,6 +1,9 @@
 """Keep values that are not finite away from the weights and the checkpoints."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,10 @@ from hf_ext.ranks import gather_numbers
 MAX_SKIPS = 5
 MAX_SCALER_SKIPS = 40  # fp16's loss scale halves at each, so by then no scale is small enough.
 _ADVICE = "Lower learning_rate, or train in bf16 or float32 if this was fp16."
+
+
+class Diverged(RunError):
+    pass
 
 
 class DivergenceGuard:
@@ -46,6 +53,11 @@ class DivergenceGuard:
             say(f"Step {step} was skipped: its loss is {self.loss:.4g} and its gradient norm {norm:.4g}.")
         return norm
 
+    @property
+    def in_streak(self) -> bool:
+        """Whether the last step made no update, be it the guard or fp16's scaler that skipped it."""
+        return bool(self._skips or self._scaler_skips)
+
     def restart(self) -> None:
         """Trainer has logged its sum of losses, and starts a new one."""
         self._logged_so_far = 0.0
@@ -54,6 +66,50 @@ class DivergenceGuard:
         if self._skips >= MAX_SKIPS or self._scaler_skips >= MAX_SCALER_SKIPS:
             first = step - max(self._skips, self._scaler_skips) + 1
             raise diverged(f"from step {first} to step {step} no loss and gradient were both finite")
+
+
+class LastGood:
+    """The checkpoints that rotation must spare, kept in `run_state` so that they hold across launches.
+
+    Finite weights can give a loss that is not. So a checkpoint is good once a step or an evaluation has shown it.
+    """
+
+    def __init__(self, run_state: dict[str, Any], folders: list[Path]) -> None:
+        self.steps: dict[str, int] = run_state.setdefault("checkpoints", {})
+        self.folders = folders
+
+    def note_save(self, step: int, in_streak: bool) -> None:
+        self.steps["newest"] = step
+        if not in_streak:
+            self.steps["untried"] = step
+
+    def vouch(self) -> int | None:
+        """The newest checkpoint's weights have done well. Returns its step, if that is news."""
+        if (step := self.steps.pop("newest", None)) is not None:
+            self.steps.pop("untried", None)
+            self.steps["good"] = step
+        return step
+
+    def spares(self, step: int) -> bool:
+        return step in (self.steps.get("good"), self.steps.get("untried"))
+
+    def advice(self) -> str:
+        good, untried = self._path("good"), self._path("untried")
+        start = "a new run can start from its weights, with model_name_or_path or adapter_name_or_path"
+        text = f"The last good checkpoint is {good}: {start}." if good else "No checkpoint is known to be good."
+        return f"{text} {untried} is kept, but no good step has followed it." if untried else text
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """Add the way back to a divergence's message."""
+        try:
+            yield
+        except Diverged as error:
+            raise RunError(f"{error} {self.advice()}") from None
+
+    def _path(self, role: str) -> Path | None:
+        paths = (folder / f"checkpoint-{self.steps.get(role)}" for folder in self.folders)
+        return next((path for path in paths if path.is_dir()), None)
 
 
 def check_weights(model: Any, step: int) -> None:
@@ -66,5 +122,5 @@ def check_weights(model: Any, step: int) -> None:
         raise diverged(f"after step {step} some weights are not finite, so they were not saved")
 
 
-def diverged(how: str) -> RunError:
-    return RunError(f"Training diverged: {how}. {_ADVICE}")
+def diverged(how: str) -> Diverged:
+    return Diverged(f"Training diverged: {how}. {_ADVICE}")

@@ -1,5 +1,6 @@
 """The Trainer that a recipe runs on: our data order, held-out losses by source, and checkpoints that resume exactly."""
 
+import math
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -9,11 +10,12 @@ import torch
 from transformers import DefaultFlowCallback, EarlyStoppingCallback, PrinterCallback, ProgressCallback
 
 from hf_ext.console import say
-from hf_ext.outputs.checkpoints import Checkpoint
+from hf_ext.errors import RunError
+from hf_ext.outputs.checkpoints import Checkpoint, surplus
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.ranks import gather_numbers
 from hf_ext.recipe import Recipe
-from hf_ext.runner.divergence import DivergenceGuard, check_weights
+from hf_ext.runner.divergence import DivergenceGuard, LastGood, check_weights
 from hf_ext.runner.ownership import Claim
 from hf_ext.runner.progress import Progress
 from hf_ext.runner.signals import Signals, Stopped
@@ -54,6 +56,11 @@ class RunTrainer(Trainer):
         """The mean over the run's steps, skipped ones aside."""
         return self.run_state["loss_sum"] / max(1, self.run_state["loss_steps"])
 
+    @property
+    def last_good(self) -> LastGood:
+        origin = [self.claim.checkpoint.parent] if self.claim.checkpoint else []
+        return LastGood(self.run_state, [self.claim.folder.path, *origin])
+
     # ---- Data, optimizer and evaluation ----
 
     def get_train_dataloader(self) -> Any:
@@ -61,6 +68,18 @@ class RunTrainer(Trainer):
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader.skip(num_batches)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().get_batch_samples(*args, **kwargs)
+        except RunError as error:  # A stream's, which every rank gets at the same step.
+            step = self.state.global_step
+            if step == self._initial_global_step or self.args.save_strategy == "no":
+                raise
+            self._save_once()
+            if self.signals.received:  # A scheduler's signal reaches the tokenizing processes too.
+                raise Stopped(self.signals.received) from None
+            raise type(error)(f"{error} Saved step {step}, from which the run can go on.") from None
 
     def get_decay_parameter_names(self, model: Any) -> list[str]:
         if self.recipe.training.get("optim") == "adam_torch":
@@ -130,27 +149,50 @@ class RunTrainer(Trainer):
         self.control.should_evaluate |= last and bool(self.held_out)
         if self.guard.skipped and self.is_deepspeed_enabled and not self.args.fp16:
             self._advance_schedule(step)
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        self.guard.stop_if_diverged(step)
-
-        due = self.is_world_process_zero() and time.monotonic() >= self._save_due_at
-        stop, due = gather_numbers([self.signals.received, due]).amax(0).tolist()
-        best = self.args.load_best_model_at_end and state.best_global_step == step
+        if not self.guard.in_streak:
+            self._vouch()
         saves = self.args.save_strategy != "no"
-        if saves and step != self._saved_step and (stop or due or best or self.control.should_training_stop):
-            self._save_checkpoint(model, trial)
-            self.control = self.callback_handler.on_save(self.args, state, self.control)
+        with self.last_good.named():
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+            self.guard.stop_if_diverged(step)
+            due = self.is_world_process_zero() and time.monotonic() >= self._save_due_at
+            stop, due = gather_numbers([self.signals.received, due]).amax(0).tolist()
+            best = self.args.load_best_model_at_end and state.best_global_step == step
+            if saves and (stop or due or best or self.control.should_training_stop):
+                self._save_once()
+        if step == self._saved_step:
+            self._save_due_at = time.monotonic() + SAVE_SECONDS
+            measured = self.held_out_metrics().get("eval_loss") if self.losses_step == step else None
+            # No step follows the last, so without held-out rows its checkpoint is taken on trust, as final/ is.
+            if not self.guard.in_streak and (last if measured is None else math.isfinite(measured)):
+                self._vouch()
         if stop:
             saved = f"Saved step {step}. Run the same command again to go on."
+            saved += f" That step was skipped. {self.last_good.advice()}" if self.guard.skipped else ""
             raise Stopped(int(stop), saved if saves else 'Nothing was saved, because save_strategy is "no".')
         self._step_began_at += time.monotonic() - began
 
     # ---- Checkpoints ----
 
+    def _save_once(self) -> None:
+        if self.state.global_step != self._saved_step:
+            self._save_checkpoint(self.model_wrapped, None)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         check_weights(self.model, self.state.global_step)
-        self._saved_step, self._save_due_at = self.state.global_step, time.monotonic() + SAVE_SECONDS
+        self._saved_step = self.state.global_step
+        self.last_good.note_save(self._saved_step, self.guard.in_streak)
         super()._save_checkpoint(model, trial)
+
+    def _vouch(self) -> None:
+        """The newest checkpoint is good, so what was spared for its sake can go."""
+        if (step := self.last_good.vouch()) is None or not self.args.should_save:
+            return
+        newest = Checkpoint(self.claim.folder.path / f"checkpoint-{step}")
+        if newest.run_id == self.claim.record.run_id:  # It may be another folder's.
+            for old in surplus(newest, self.args.save_total_limit, self.state.best_model_checkpoint, self._whole_steps):
+                self.remove_checkpoint(old)
 
     def add_to_checkpoint(self, folder: Path) -> None:
         self.write_record(OutputFolder(folder))
@@ -163,7 +205,8 @@ class RunTrainer(Trainer):
         folder.write_run(record)
 
     def remove_checkpoint(self, checkpoint: Checkpoint) -> None:
-        checkpoint.discard()
+        if not self.last_good.spares(checkpoint.step):
+            checkpoint.discard()
 
     # ---- Resuming ----
 
@@ -172,6 +215,10 @@ class RunTrainer(Trainer):
         self.state.compute_steps(self.args, max_steps)  # Upstream keeps the checkpoint's logging and saving intervals.
         totals = dict.fromkeys(["loss_sum", "loss_steps", "skipped_steps", "tokens", "seconds"], 0)
         self.run_state.update(totals | self.run_state, run_id=self.claim.record.run_id)
+        if self.batches.is_stream:
+            self.batches.trained = self.run_state.setdefault("stream", {})
+        if self.claim.checkpoint and not self.last_good.steps:
+            self.last_good.note_save(self.state.global_step, in_streak=False)
         if stopper := self._stopper():
             saved = self.state.stateful_callbacks.setdefault(type(stopper).__name__, stopper.state())
             vars(stopper).update(saved["attributes"])

@@ -3,10 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from hf_ext.errors import RunError
 from hf_ext.runner.divergence import MAX_SCALER_SKIPS, DivergenceGuard
-from tests.runner.faults import OverflowWeight, Poison
+from tests.runner.faults import OverflowWeight, Poison, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, weights
 
 
@@ -52,6 +54,37 @@ def test_weights_that_are_not_finite_are_never_saved(base, tmp_path):
     assert result.status == 1
     assert "after step 6 some weights are not finite" in result.output
     assert checkpoints(tmp_path) == [3]
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_streak_rotates_out_neither_the_last_good_checkpoint_nor_the_one_before_it(base, tmp_path, limit):
+    settings = base | {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": limit}
+    stopped = run(settings, Poison(step=5, last=12), Signal(step=7))
+    assert stopped.status == 143 and f"The last good checkpoint is {tmp_path}/checkpoint-2" in stopped.output
+    result = run(settings, Poison(step=5, last=12))
+    assert result.status == 1 and f"The last good checkpoint is {tmp_path}/checkpoint-2" in result.output
+    assert f"{tmp_path}/checkpoint-4 is kept" in result.output
+    assert checkpoints(tmp_path) == [2, 4, *[10, 12][-limit:]]
+
+
+def test_finite_weights_whose_loss_is_not_finite_do_not_replace_good_ones(base, model_dir, tmp_path):
+    """The warm-up's first step has a rate of 0, and its second ruins the weights."""
+    settings = base | {"output_dir": tmp_path, "learning_rate": 1e30, "min_lr": None}
+    result = run(settings | {"save_steps": 1, "save_total_limit": 1})
+    assert result.status == 1 and f"The last good checkpoint is {tmp_path}/checkpoint-1" in result.output
+    for step, good in ((1, True), (2, False)):
+        model = PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(model_dir), tmp_path / f"checkpoint-{step}"
+        )
+        assert model(torch.tensor([[5, 6, 7]])).logits.isfinite().all() == good
+
+
+def test_a_spared_checkpoint_goes_once_a_good_step_has_followed_the_next(base, tmp_path):
+    settings = base | {"output_dir": tmp_path, "save_total_limit": 1, "eval_size": 0, "max_steps": 8}
+    assert run(settings, Signal(step=4)).status == 143
+    assert checkpoints(tmp_path) == [3, 4]
+    run(settings).ok()
+    assert checkpoints(tmp_path) == [8]
 
 
 def test_fp16_scaler_skips_are_normal_until_no_scale_can_help():

@@ -1,4 +1,6 @@
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from hf_ext.data.order import collate
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.recipe import load_recipe
+from hf_ext.runner import trainer
 from hf_ext.runner.prepare import prepare
 from tests.runner.faults import FullDisk, SaveIsDue, Signal, SlowWriter
 from tests.runner.forked import assert_same_weights, checkpoints, flags, logged, read, run, weights
@@ -83,6 +86,17 @@ def test_rank_zero_decides_when_a_save_is_due_and_a_slow_rank_is_waited_for(base
     for checkpoint in (Checkpoint(tmp_path / "checkpoint-1"), Checkpoint(tmp_path / "checkpoint-2")):
         assert checkpoint.damage() is None
         assert {"rng_state_0.pth", "rng_state_1.pth"} <= checkpoint.manifest["files"].keys()
+
+
+def saves_take_an_hour():
+    hours, write = [], trainer.RunTrainer._save_rng_state
+    trainer.RunTrainer._save_rng_state = lambda *arguments: (hours.append(3600), write(*arguments))
+    trainer.time = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(hours))
+
+
+def test_the_time_between_saves_counts_from_the_end_of_a_slow_one(base, tmp_path):
+    run(base | {"output_dir": tmp_path, "max_steps": 6, "save_total_limit": 6}, saves_take_an_hour).ok()
+    assert checkpoints(tmp_path) == [3, 6]
 
 
 def test_full_disk_stops_the_run_with_a_message_and_the_last_checkpoint_whole(base, straight, tmp_path):
