@@ -19,20 +19,20 @@ SECONDS_FOR_RANK_ZERO = 5
 def run(recipe: Recipe, signals: Signals) -> None:
     with importing():  # These take seconds, which a refused recipe never waits for.
         from hf_ext.model import load_model
-        from hf_ext.model.identity import at_commit
+        from hf_ext.model.identity import at_commits
         from hf_ext.runner.deliver import deliver
         from hf_ext.runner.pins import prepare_pinned
         from hf_ext.runner.start import build_trainer, open_folder, run_arguments
         from hf_ext.runner.train import train
 
     # Before the process group starts, so that no rank can time out waiting.
-    recipe, tokenizer, data = prepare_pinned(recipe)
-    with open_folder(recipe, data) as claim:
+    commits, tokenizer, data = prepare_pinned(recipe)
+    with open_folder(recipe, commits, data) as claim:
         if claim.record.trained:
             advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
             say(f"{claim.folder.path} is already trained.{advice}")
         else:
-            recipe = replace(recipe, model=at_commit(recipe.model, claim.record.base_commit))
+            recipe = replace(recipe, model=at_commits(recipe.model, claim.record.commits))
             args = run_arguments(recipe, claim, data)
             tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
             model = load_model(recipe.model, tokenizer, args, **tokens)

@@ -1,23 +1,38 @@
-"""Tell the weights that a run started from apart from later ones under the same name."""
+"""Tell the model that a run started from apart from later ones under the same name."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from transformers.utils import cached_file, extract_commit_hash
-
-from hf_ext.model.pretrained import fetch
+from hf_ext.model.download import ADAPTER_WEIGHTS, download
+from hf_ext.model.pretrained import adapter_files, fetch, model_files, tokenizer_files
 from hf_ext.outputs.moved import weights_fingerprint
 from hf_ext.recipe.arguments import ModelArguments
 
+_FOLDERS: dict[str, Any] = {
+    "model_name_or_path": model_files,
+    "tokenizer_name_or_path": tokenizer_files,
+    "adapter_name_or_path": adapter_files,
+}
 
-def base_commit(model: ModelArguments) -> str | None:
-    """For a model on the Hub, the commit that its revision means now."""
-    name = model.model_name_or_path
-    if Path(name).exists():
-        return None
-    source = {"revision": model.model_revision, "cache_dir": model.cache_dir}
-    config = fetch("model_name_or_path", name, lambda: cached_file(name, "config.json", **source))
-    return extract_commit_hash(config, None)
+
+def newest_commits(model: ModelArguments) -> dict[str, str]:
+    """For each key that names a repo on the Hub, the commit that it means now."""
+    names = {key: getattr(model, key) for key in _FOLDERS}
+    return {key: _FOLDERS[key](model).name for key, name in names.items() if name and not Path(name).exists()}
+
+
+def at_commits(model: ModelArguments, commits: dict[str, str]) -> ModelArguments:
+    """Only the base has a key for its revision, so the others become their folders in the cache."""
+    model = at_commit(model, commits.get("model_name_or_path"))
+    for key, weights in (("tokenizer_name_or_path", ()), ("adapter_name_or_path", ADAPTER_WEIGHTS)):
+        if key in commits and (name := getattr(model, key)) and not Path(name).exists():
+            folder = fetch(
+                key, name, partial(download, name, commits[key], model.cache_dir, r".*config\.json", weights)
+            )
+            model = replace(model, **{key: str(folder)})  # type: ignore[arg-type]
+    return model
 
 
 def at_commit(model: ModelArguments, commit: str | None) -> ModelArguments:

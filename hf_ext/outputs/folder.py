@@ -30,6 +30,7 @@ class RunRecord:
     name: str  # the recipe's
     data_fingerprint: str
     base_commit: str | None = None  # of a model on the Hub, as the first launch found it
+    other_commits: dict[str, str] = field(default_factory=dict)  # the same for a tokenizer or an adapter, by key
     local_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint for each key that names a folder
     contents: dict[str, Any] = field(default_factory=dict)  # of the config files that keys name, wherever they lie
     unexpanded: dict[str, Any] = field(
@@ -46,6 +47,14 @@ class RunRecord:
     merged_with: str | None = None  # the merge_base of the last merge
     pushed_to: dict[str, str] = field(default_factory=dict)  # for a repo, "final" or "merged" if it holds that as it is
     overwriting: bool = False  # a command with overwrite_output_dir began this run, and has yet to reach its end
+
+    @property
+    def commits(self) -> dict[str, str]:
+        return self.other_commits | ({"model_name_or_path": self.base_commit} if self.base_commit else {})
+
+    def at_commits(self, commits: dict[str, str]) -> "RunRecord":
+        others = dict(commits)
+        return replace(self, base_commit=others.pop("model_name_or_path", None), other_commits=others)
 
 
 class OutputFolder:

@@ -5,7 +5,6 @@ They count as a parent of the recipe or the flags that name that start, so only 
 
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.moved import find_moved, weights_fingerprint
 from hf_ext.outputs.owned import read_json
-from hf_ext.recipe import Recipe, load_recipe
+from hf_ext.recipe import ModelArguments, Recipe, load_recipe
 from hf_ext.recipe.layers import Layer
 from hf_ext.recipe.old_names import OLD_VALUES, todays_name
 from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
@@ -44,14 +43,12 @@ def load_with_origins(argv: list[str]) -> Recipe:
 
 def adapter_config(name: str, cache_dir: str | None = None) -> dict[str, Any]:
     """Empty if there is none, which loading the adapter reports."""
-    if os.path.isabs(name):
-        return read_json(Path(name, "adapter_config.json"))
-    from transformers.utils import cached_file
+    folder = Path(name)
+    if not folder.is_absolute():
+        from hf_ext.model.pretrained import adapter_files
 
-    from hf_ext.model.pretrained import fetch
-
-    download = partial(cached_file, name, "adapter_config.json", cache_dir=cache_dir)
-    return read_json(Path(fetch("adapter_name_or_path", name, download)))
+        folder = adapter_files(ModelArguments(adapter_name_or_path=name, cache_dir=cache_dir))
+    return read_json(folder / "adapter_config.json")
 
 
 def adapter_shape(config: dict[str, Any]) -> dict[str, Any]:

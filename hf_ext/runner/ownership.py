@@ -90,7 +90,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
     checkpoint = None
     if goes_on:
         earlier = folder.read_run()
-        record = replace(record, run_id=earlier.run_id, base_commit=earlier.base_commit)
+        record = replace(record, run_id=earlier.run_id).at_commits(earlier.commits)
         record = earlier if earlier.trained and folder.final.exists() else record
     if not record.trained:
         named = recipe.run.resume_from_checkpoint
@@ -100,7 +100,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
         if named and checkpoint is None:
             checkpoint = named_checkpoint(recipe, record)
             if (origin := OutputFolder(checkpoint.path)).run.exists():
-                record = replace(record, base_commit=origin.read_run().base_commit)
+                record = record.at_commits(origin.read_run().commits)
         if goes_on and checkpoint is None:
             say(f"{folder.path} has no whole checkpoint, so training starts from the beginning.")
     claim = Claim(folder, replace(record, overwriting=overwrites), checkpoint.path if checkpoint else None)

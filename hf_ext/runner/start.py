@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -36,20 +35,19 @@ _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets
 
 
 @contextmanager
-def open_folder(recipe: Recipe, data: PreparedData) -> Iterator[Claim]:
+def open_folder(recipe: Recipe, commits: dict[str, str], data: PreparedData) -> Iterator[Claim]:
     """The ranks meet. Rank 0 chooses the folder and the checkpoint, and holds the lock."""
     engines.join_ranks(recipe.training)
     record = RunRecord(
         run_id=uuid.uuid4().hex[:12],
         name=recipe.name,
         data_fingerprint=data.fingerprint,
-        base_commit=None if Path(recipe.model.model_name_or_path).exists() else recipe.model.model_revision,
         lists_files=True,
         unexpanded=recipe.unexpanded,
         data=asdict(data.summary),
         versions=_versions(),
         hardware={"processes": int(os.environ.get("WORLD_SIZE", "1"))},
-    )
+    ).at_commits(commits)
     with ExitStack() as held:
         claim: Any = None
         with failing_together("The output folder"):

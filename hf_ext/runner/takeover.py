@@ -32,6 +32,8 @@ def discard_all_but_models(folder: OutputFolder) -> None:
         owned.mark_replaced(model, earlier.run_id)
     for checkpoint in list_checkpoints(folder.path):
         checkpoint.discard()
+        if checkpoint.run_id:  # It lies behind a link.
+            owned.move_aside(checkpoint.path, checkpoint.path.name, earlier.run_id)
     discard_events(folder, earlier.run_id)
     owned.delete_files([folder.metrics, folder.trainer_state, folder.samples])
     if owned.may_write_signed(folder.report):

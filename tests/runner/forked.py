@@ -1,4 +1,4 @@
-"""Run `hf_ext.run.main` in real processes that cost no imports: each is forked from one preloaded server."""
+"""Run `hf-ext` in real processes that cost no imports: each is forked from one preloaded server."""
 
 import json
 import multiprocessing
@@ -42,10 +42,14 @@ def flags(settings):
 
 
 def run(settings, *faults, ranks=1, cwd=None, env=None, recipe=None, gpu=False):
-    """Each of `faults` is called in the new processes before the run. Like a launcher, this ends survivors."""
+    argv = [*([recipe] if recipe else []), *flags(settings if gpu else {**settings, "use_cpu": True})]
+    return command(["run", *argv], *faults, ranks=ranks, cwd=cwd, env=env, gpu=gpu)
+
+
+def command(argv, *faults, ranks=1, cwd=None, env=None, gpu=False):
+    """Each of `faults` is called in the new processes before the command. Like a launcher, this ends survivors."""
     # So wide that no line is wrapped, however long the paths in it.
     env = {**os.environ, "COLUMNS": "10000", **(env or {})}
-    argv = [*([recipe] if recipe else []), *flags(settings if gpu else {**settings, "use_cpu": True})]
     if gpu:  # CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn")
     else:
@@ -83,7 +87,7 @@ def _wait(processes):
 def _main(argv, faults, env, cwd, log):
     from huggingface_hub import constants
 
-    from hf_ext.run import main
+    from hf_ext.cli import main
 
     os.environ.update(env)
     sys.argv[1:] = argv

@@ -7,7 +7,14 @@ from hf_ext.model.quantize import import_bitsandbytes_offline
 
 import_bitsandbytes_offline()
 for name in [
-    *["pytest", "hf_ext.run", "hf_ext.runner.start", "hf_ext.runner.train", "hf_ext.runner.deliver"],
+    *[
+        "pytest",
+        "hf_ext.run",
+        "hf_ext.runner.start",
+        "hf_ext.runner.train",
+        "hf_ext.runner.deliver",
+        "hf_ext.runner.pins",
+    ],
     *["transformers.models.llama.modeling_llama", "torch.utils.tensorboard", "tests.runner.faults"],
     *filter(find_spec, ["deepspeed"]),
 ]:

@@ -1,12 +1,15 @@
 """A run belongs to the weights that it started from, whatever their name comes to mean later."""
 
+import json
 import shutil
 
 import pytest
 import torch
 from huggingface_hub import constants
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 
+from hf_ext.bundled import DS_CONFIGS
 from hf_ext.cli import main
 from hf_ext.model import identity
 from hf_ext.outputs.trained import load_trained
@@ -96,3 +99,79 @@ def test_a_change_to_a_hundredth_of_a_large_model_shows(seed, tmp_path):
     before, length = fingerprint(), shards.numel() // 100
     shards.view(-1).narrow(0, int(torch.randint(99 * length, (), generator=generator)), length).fill_(1)
     assert fingerprint() != before
+
+
+@pytest.mark.parametrize("key", ["model_name_or_path", "tokenizer_name_or_path"])
+def test_the_pinned_commit_covers_the_tokenizer(key, base, straight, model_dir, tmp_path):
+    repo = tmp_path / "cache" / "models--me--tiny"
+    (repo / "refs").mkdir(parents=True)
+    settings = base | {key: "me/tiny", "cache_dir": repo.parent}
+    for commit, faults in ((FIRST, [Signal(step=4)]), (SECOND, [])):
+        (repo / "refs" / "main").write_text(commit)
+        template = shutil.copytree(model_dir, repo / "snapshots" / commit) / "chat_template.jinja"
+        template.write_text(template.read_text() if commit == FIRST else f"Hello. {template.read_text()}")
+        result = run(settings, *faults, env=OFFLINE, cwd=tmp_path)
+    assert "resuming from outputs/run/checkpoint-4" in result.ok().output
+    assert_same_weights(tmp_path / "outputs/run/final", straight / "final")
+    assert "Hello" not in (tmp_path / "outputs/run/final/chat_template.jinja").read_text()
+
+
+@pytest.fixture
+def project(base, model_dir, chat_file, tmp_path):
+    """A folder with its own base and data, and the settings that train them from inside it."""
+    shutil.copytree(model_dir, tmp_path / "here/models/base")
+    shutil.copy(chat_file, tmp_path / "here/chats.jsonl")
+    return tmp_path / "here", base | {"model_name_or_path": "models/base", "dataset": "chats.jsonl"}
+
+
+def test_a_project_that_was_moved_resumes_and_opens(project, straight, tmp_path, capsys):
+    folder, settings = project
+    assert run(settings, Signal(step=4), cwd=folder).status == 143
+    folder = folder.rename(tmp_path / "there")
+    assert "resuming from outputs/run/checkpoint-4" in run(settings, cwd=folder).ok().output
+    assert_same_weights(folder / "outputs/run/final", straight / "final")
+
+    out = folder.rename(tmp_path / "further") / "outputs/run"
+    for command in (["merge"], ["eval"], ["chat", "--prompt", "cat", "--max_new_tokens", "2"]):
+        assert main([*command, str(out)]) == 0, capsys.readouterr().err
+    assert read(out / "metrics.json")["merged_eval_loss"] == pytest.approx(
+        read(out / "metrics.json")["eval_loss"], 0.01
+    )
+    assert "already trained" in run(settings, cwd=tmp_path / "further").ok().output
+    AutoPeftModelForCausalLM.from_pretrained(out / "final")
+
+
+def test_a_flag_names_a_base_that_moved_alone(project, tmp_path, capsys):
+    folder, settings = project
+    run(settings | {"max_steps": 1}, cwd=folder).ok()
+    moved, out = (folder / "models/base").rename(tmp_path / "renamed"), str(folder / "outputs/run")
+    other = shutil.copytree(moved, tmp_path / "other")
+    retrain(other)
+    for command in (["eval"], ["chat", "--prompt", "cat", "--max_new_tokens", "2"], ["merge"]):
+        assert main([*command, out]) == 2
+        assert "--model_name_or_path" in capsys.readouterr().err
+        assert main([*command, out, "--model_name_or_path", str(other)]) == 2
+        assert main([*command, out, "--model_name_or_path", str(moved)]) == 0, capsys.readouterr().err
+
+
+def test_a_base_whose_config_changed_is_another_base_and_the_new_folder_is_explained(project):
+    folder, settings = project
+    assert run(settings, Signal(step=1), cwd=folder).status == 143
+    config = folder / "models/base/config.json"
+    config.write_text(json.dumps(read(config) | {"rms_norm_eps": 0.5}))
+    output = run(settings, Signal(step=1), cwd=folder).output
+    assert "rms_norm_eps was 1e-06 and is now 0.5), so this one goes to outputs/run-2" in output
+
+
+def test_a_deepspeed_file_is_known_by_its_content(base, tmp_path):
+    config = read(DS_CONFIGS / "zero2.json")
+    schedule = {"type": "WarmupDecayLR", "params": dict.fromkeys(["warmup_max_lr", "total_num_steps"], "auto")}
+    first, second = tmp_path / "first.json", tmp_path / "second.json"
+    first.write_text(json.dumps(config))
+    second.write_text(json.dumps(config | {"scheduler": schedule}, indent=2))
+    settings = base | {"output_dir": tmp_path / "out", "max_steps": 3, "lr_scheduler_type": "linear"}
+    assert run(settings | {"deepspeed": first}, Signal(step=2), ranks=2).status == 143
+    first.write_text(json.dumps(config | {"zero_optimization": {"stage": 3}}))
+    result = run(settings | {"deepspeed": first}, ranks=2)
+    assert result.statuses[0] == 2 and "stage was 2 and is now 3" in result.output
+    assert "resuming from" in run(settings | {"deepspeed": second}, ranks=2).ok().output

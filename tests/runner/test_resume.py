@@ -163,3 +163,17 @@ def test_stock_trainer_resumes_from_a_checkpoint(model_dir, stopped, tmp_path):
     trainer = transformers.Trainer(model, args, train_dataset=rows)
     trainer.train(resume_from_checkpoint=str(checkpoint))
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {12}
+
+
+@pytest.mark.parametrize(
+    ("saved", "now"),
+    [({"compile": True}, {"torch_compile": False}), ({"of_another_release": 1}, {})],
+    ids=["compiling turned off", "unknown field"],
+)
+def test_saved_plan_that_no_longer_applies_is_made_again(saved, now, base, straight, stopped):
+    record = read(stopped / "checkpoint-10/run.json")
+    (stopped / "checkpoint-10/run.json").write_text(json.dumps(record | {"plan": record["plan"] | saved}))
+    Checkpoint(stopped / "checkpoint-10").seal(record["run_id"])
+    assert "Planning the step again" in run(base | now | {"output_dir": stopped}).ok().output
+    assert read(stopped / "run.json")["plan"]["compile"] is False
+    assert_same_weights(stopped / "final", straight / "final", 1e-6)
