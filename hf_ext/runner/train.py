@@ -17,6 +17,7 @@ from hf_ext.outputs.folder import write_json
 from hf_ext.outputs.report.samples import Samples
 from hf_ext.ranks import failing_together, gather_numbers
 from hf_ext.runner.divergence import check_weights, diverged
+from hf_ext.runner.rounding import say_if_16_bits_lose_the_gain
 from hf_ext.runner.summary import say_plan
 from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.runner.trainer import RunTrainer
@@ -47,6 +48,7 @@ def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
     metrics = _metrics(trainer) | {"final_step": final_step}
     if not math.isfinite(metrics.get("eval_loss", 0)):
         raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
+    say_if_16_bits_lose_the_gain(trainer, metrics)
     records.take_over()
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids)
     samples.finish(trainer.losses)
