@@ -11,6 +11,7 @@ from transformers import utils as upstream
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
 from hf_ext.model.adapters import attach_adapter
+from hf_ext.model.origin import note_origin
 from hf_ext.model.pretrained import load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.sharded import gather_token_rows_together, shard_token_rows
@@ -53,6 +54,7 @@ def load_model(
             options["device_map"] = {"": args.device}
         base = _pretrained(model, config, compute, options)
 
+    note_origin(base, model)
     token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer)
     stop_on(base, tokenizer, stop_token_ids)
     if model.finetune_type == "full":

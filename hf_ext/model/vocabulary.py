@@ -45,6 +45,14 @@ def untrained_tokens(model: Any, token_ids: Iterable[int]) -> list[int]:
     return sorted(untrained)
 
 
+def without_spare_copies(keys: Iterable[str]) -> list[str]:
+    """Of an adapter's unexpected keys, those that matter.
+
+    Once the vocabulary has grown, PEFT saves a table in `modules_to_save` under two names, and loads it by one.
+    """
+    return [key for key in keys if not key.endswith((".modules_to_save.weight", ".modules_to_save.bias"))]
+
+
 def stop_on(model: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> None:
     """Make plain `generate` stop at the tokens that end a trained answer, as well as where it stopped before."""
     generation = model.generation_config

@@ -2,15 +2,24 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from jinja2 import TemplateError
+
+from hf_ext.model.origin import origin_of
 from hf_ext.model.vocabulary import stop_on
 from hf_ext.outputs.adapter import find_adapter
+from hf_ext.outputs.base_files import copy_processor, new_stops, write_config, write_generation_config
 from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.tensors import unwrap, whole_tensor
-from hf_ext.outputs.weights import stored_tensors, write_model
+from hf_ext.outputs.tokenizer_files import write_tokenizer
+from hf_ext.outputs.weights import is_tied, stored_tensors, write_weights
 from hf_ext.ranks import failing_together
+
+_ANSWER = "Good day to you."
 
 
 def export_final(trainer: Any, tokenizer: Any, folder: str | Path, stop_token_ids: Sequence[int] = ()) -> None:
@@ -32,17 +41,33 @@ def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool) -> N
                     if adapter:
                         adapter.write(draft, dict(tensors))
                     else:
-                        write_model(model, tensors, draft, model.dtype)
-                    write_text_settings(model, tokenizer, draft)
+                        write_weights(model, tensors, draft)
+                    describe_model(model, tokenizer, draft, None if adapter else model.dtype)
         finally:
             deque(tensors, maxlen=0)  # Each gather needs every rank: those that do not write, and one that has failed.
 
 
-def write_text_settings(model: Any, tokenizer: Any, folder: Path) -> None:
-    """The tokenizer with its template, and the generation config."""
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+def describe_model(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    """Write all that goes with the weights. `dtype` is that of a whole model, and None for an adapter."""
+    origin = origin_of(model, tokenizer)
+    eos = _new_end_of_turn(tokenizer, new_stops(model, origin.model))
+    if dtype is not None:
+        write_config(model, origin, folder, dtype, is_tied(model), eos)
     if getattr(model, "generation_config", None) is not None:
-        # Not save_pretrained, which refuses settings that many published models have, such as top_p without sampling.
-        left_out = ["compile_config", "use_cache", "_from_model_config"]
-        model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=left_out)
+        write_generation_config(model, origin.model, folder)
+    if tokenizer is not None:
+        copy_processor(model, origin.model, folder)
+        write_tokenizer(tokenizer, origin.tokenizers, folder, eos)
+
+
+def _new_end_of_turn(tokenizer: Any, stops: list[int]) -> int | None:
+    """Of the new `stops`, the one to become EOS, since some readers know of no other way to stop."""
+    if not getattr(tokenizer, "chat_template", None) or not hasattr(tokenizer, "added_tokens_decoder"):
+        return None
+    stops = [stop for stop in stops if stop in tokenizer.added_tokens_decoder]
+    # Where a tool call ends in another token than a plain answer does, the answer's is chosen.
+    chat = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _ANSWER}]
+    with suppress(TemplateError):
+        ending = tokenizer.apply_chat_template(chat, tokenize=False).partition(_ANSWER)[2] if stops else ""
+        stops = [token for token in tokenizer.encode(ending, add_special_tokens=False) if token in stops]
+    return next(iter(stops), None)

@@ -1,8 +1,10 @@
 """Score a model on a finished run's held-out rows, in one process and without a Trainer."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
-import torch
+import numpy as np
 
 from hf_ext.console import say
 from hf_ext.data import prepare_data
@@ -10,6 +12,12 @@ from hf_ext.errors import RunError
 from hf_ext.model.pretrained import load_tokenizer
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe import load_recipe
+from hf_ext.step.examples import Example, Unsupported
+from hf_ext.step.fast_step import score, score_unflattened
+from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.loss import LOSS
+from hf_ext.step.plan import Plan
+from hf_ext.step.probe import Probe
 
 
 def held_out_rows(run: OutputFolder) -> list[Any]:
@@ -35,21 +43,17 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
     return [row for source in data.eval.values() for row in source]
 
 
-@torch.no_grad()
-def predictions(model: Any, input_ids: list[int]) -> torch.Tensor:
-    """Log-probabilities [tokens, vocabulary], on the CPU."""
-    logits = model(input_ids=torch.tensor([input_ids], device=model.device), use_cache=False).logits
-    return logits[0].float().log_softmax(-1).cpu()
-
-
-@torch.no_grad()
 def mean_loss(model: Any, rows: list[Any]) -> float:
-    """Weighted by labelled tokens, as `eval_loss` is."""
-    total, count = 0.0, 0
-    for row in rows:
-        input_ids, labels = (torch.tensor(row[key], device=model.device) for key in ("input_ids", "labels"))
-        logits = model(input_ids=input_ids[None], use_cache=False).logits[0, :-1].to(labels.device)
-        scored = labels[1:] != -100
-        total += torch.nn.functional.cross_entropy(logits[scored].float(), labels[1:][scored], reduction="sum").item()
-        count += int(scored.sum())
-    return total / count
+    """Weighted by labelled tokens, as `eval_loss` is. The plan is so small that it fits wherever training did."""
+    examples = [Example(np.asarray(row["input_ids"]), np.asarray(row["labels"])) for row in rows]
+    # An Accelerator would look for the ranks that a run was launched with, which have left by now.
+    alone: Any = SimpleNamespace(num_processes=1, process_index=0, device=model.device, autocast=nullcontext)
+    try:
+        flat = FlatModel(model, model.device, None)
+        if max(len(example.ids) for example in examples) > flat.parts.longest:
+            raise Unsupported("an example is so long that RoPE would rescale the others in its row")
+        Probe(flat, gradients=False).check(Plan(token_budget=512, head_rows=128))
+        sums = score(flat, alone, examples)
+    except Unsupported:
+        sums = score_unflattened(model, alone, examples)
+    return float(sum(each[LOSS] for each in sums.values())) / sum(example.labelled for example in examples)

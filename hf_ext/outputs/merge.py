@@ -1,33 +1,36 @@
 """Merge a run's adapter into its base, one layer at a time, and check the result against the adapter."""
 
 import gc
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import get_max_memory
 from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from safetensors import SafetensorError
 from transformers import AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.pytorch_utils import Conv1D
 
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
-from hf_ext.model.precision import kl_divergence
 from hf_ext.model.pretrained import load_config
 from hf_ext.outputs.card import write_card
-from hf_ext.outputs.export import write_text_settings
+from hf_ext.outputs.export import describe_model
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.outputs.held_out import held_out_rows, mean_loss, predictions
+from hf_ext.outputs.held_out import held_out_rows, mean_loss
+from hf_ext.outputs.merge_check import MergeCheck, sample_answers
 from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments
-from hf_ext.outputs.weights import stored_tensors, write_model
+from hf_ext.outputs.weights import stored_tensors, write_weights
+from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.step.budget import MB
 
-PROBE_TEXT = "The river runs past the old mill, and in spring the water is high. What did the miller keep in his loft?"
-PROBE_TOKENS = 64
-# KL divergence from the adapter's predictions, in nats a token. Rounding gives SmolLM2 0.003 and Pythia, in fp16, 0.07.
-LARGEST_DIVERGENCE = 0.25
+SHARDS_IN_BUDGET = 16  # A shard is held while it is written, and again while it is read back.
 
 
 class _Diverged(RunError):
@@ -56,19 +59,23 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
 
     tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=arguments.trust_remote_code)
     rows = held_out_rows(run)
-    probe = (rows[0]["input_ids"] if rows else tokenizer.encode(PROBE_TEXT))[:PROBE_TOKENS]
+    answers = sample_answers(rows, tokenizer, run.read_run().data["max_length"])
+    budget = (run.read_recipe().get("max_memory_MB") or 0) * MB
     # Some models need fp16's precision (Pythia) and some bf16's range, so the other is tried if the first fails.
     dtypes = [torch.float16, torch.bfloat16] if config.dtype == torch.float16 else [torch.bfloat16, torch.float16]
-    faults = []
+    faults: list[str] = []
     for dtype in dtypes:
         try:
             with replacing_folder(run.merged) as draft:
                 # In the checkpoint's own type and on the CPU, the base stays mapped from its files.
                 options = as_trained(run) if base == "dequantized" else {"dtype": "auto"}
-                _free_gpu_memory()
-                expected = _write(load_adapted(run, tokenizer, **options), tokenizer, draft, dtype, probe)
-                _free_gpu_memory()
-                loss = _check(load_whole(draft, arguments), probe, expected, rows)
+                if faults:
+                    _free_memory()
+                adapted = load_adapted(run, tokenizer, **options)
+                check = MergeCheck(adapted, answers)
+                _write(adapted, tokenizer, draft, dtype, budget)
+                del adapted
+                loss = _checked_loss(draft, arguments, check, rows, budget)
                 # merged/ is about to change, so no repo holds it, and a kill from here on leaves the merge owed.
                 pushed = {repo: held for repo, held in run.read_run().pushed_to.items() if held != run.merged.name}
                 run.update_run(merged_with=None, pushed_to=pushed)
@@ -81,6 +88,8 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
         raise RunError(f"{run.merged} was not written: {' and '.join(faults)}. Use the adapter in {run.final}.")
 
     run.update_metrics({"merged_eval_loss": loss, "merge_base": base})
+    if (peak := run.read_metrics().get("peak_memory_MB")) is not None:
+        run.update_metrics({"peak_memory_MB": max(peak, round(_peak_bytes(run) / MB))})
     if loss is not None and (own := run.read_metrics().get("eval_loss")) is not None:
         say(f"Held-out loss: {own:.4f} with the adapter, {loss:.4f} merged into the {base} base.")
     write_card(run.path)
@@ -89,9 +98,7 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
 
 
 @torch.no_grad()
-def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, probe: list[int]) -> torch.Tensor:
-    """Write the merged model, and return what the adapter predicted for `probe`."""
-    expected = predictions(adapted, probe)
+def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, budget: int) -> None:
     model = adapted.get_base_model()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer):
@@ -108,9 +115,9 @@ def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, probe
     model = adapted.merge_and_unload()
     if getattr(model, "is_quantized", False) and model.hf_quantizer.pre_quantized:
         model._weight_conversions = None  # How quantized files were read cannot be reversed; the default layout serves.
-    write_model(model, _merged_tensors(model, updates, dtype), folder, dtype)
-    write_text_settings(model, tokenizer, folder)
-    return expected
+    room = None if torch.cuda.is_available() else budget // SHARDS_IN_BUDGET  # On a GPU the budget is the device's.
+    write_weights(model, _merged_tensors(model, updates, dtype), folder, room)
+    describe_model(model, tokenizer, folder, dtype)
 
 
 def _is_plain_linear(layer: torch.nn.Module) -> bool:
@@ -130,6 +137,8 @@ def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> 
             if module in updates:
                 exact = _with_update(tensor.float(), updates[module])
                 tensor = _rounded_at_random(exact, dtype, generator) if tensor.dtype == dtype else exact
+            if getattr(module, "source_cls", None) is Conv1D:  # It was transposed to be quantized as a linear layer.
+                tensor = tensor.T
         if tensor.is_floating_point() and not any(part in name for part in model._keep_in_fp32_modules_strict or ()):
             tensor = tensor.to(dtype)
         yield name, tensor.detach().cpu()
@@ -138,7 +147,7 @@ def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> 
 def _with_update(weight: torch.Tensor, layer: Any) -> torch.Tensor:
     merged = weight + layer.get_delta_weight("default")
     if layer.use_dora["default"]:
-        inputs = 0 if layer.fan_in_fan_out else 1
+        inputs = 0 if isinstance(layer.get_base_layer(), Conv1D) else 1
         magnitude = layer.lora_magnitude_vector["default"].weight
         merged *= (magnitude / merged.norm(dim=inputs)).unsqueeze(inputs)
     return merged
@@ -154,16 +163,28 @@ def _rounded_at_random(exact: torch.Tensor, dtype: torch.dtype, generator: torch
     return bits.add_(exact.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
 
 
-def _check(merged: Any, probe: list[int], expected: torch.Tensor, rows: list[Any]) -> float | None:
+def _checked_loss(
+    folder: Path, arguments: ModelArguments, check: MergeCheck, rows: list[Any], budget: int
+) -> float | None:
     """The held-out loss of the model as read back, once it predicts what the adapter did."""
-    divergence = kl_divergence(expected, predictions(merged, probe))
-    if not divergence <= LARGEST_DIVERGENCE:
-        name = str(merged.dtype).removeprefix("torch.")
-        raise _Diverged(f"in {name} its predictions are {divergence:.2f} nats a token from the adapter's")
+    _free_memory()
+    merged = load_whole(folder, arguments, device_map="cpu")
+    exact = check.predict(merged, exactly=True)
+    if gpus := range(torch.cuda.device_count()):  # What does not fit, with room to compute in, stays on the host.
+        limits = dict.fromkeys(gpus, budget * 2 // 3) if budget else {}
+        merged = load_whole(folder, arguments, max_memory=get_max_memory() | limits)
+    if fault := check.fault_in(exact, check.predict(merged, exactly=False)):
+        raise _Diverged(f"in {str(merged.dtype).removeprefix('torch.')} {fault}")
     return mean_loss(merged, rows) if rows else None
 
 
-def _free_gpu_memory() -> None:
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
+def _free_memory() -> None:
+    gc.collect()  # A model's parts refer to each other.
+    torch.cuda.empty_cache()
+
+
+def _peak_bytes(run: OutputFolder) -> int:
+    """Of this process, in the kind of memory that the run's own figure is of."""
+    if not run.read_run().hardware["devices"].startswith("CPU"):
+        return torch.cuda.max_memory_reserved()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -17,12 +17,19 @@ WEIGHT_FILES = (
     "adapter_model.safetensors",
     "adapter_config.json",
 )
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "tekken.json", "*.model", "*.spm", "*.tiktoken")
+# What is copied from a base. Known by name, since a base's folder may hold any other file of the user's.
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenizer.model", "tokenizer.model.v[0-9]"),
+    *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def model_files(folder: Path) -> list[Path]:
     """The files that make up a model, and nothing else that may lie beside them."""
-    patterns = [*MODEL_FILES, *PROCESSOR_FILES]
+    patterns = [*MODEL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, "*.model", "*.spm", "*.tiktoken"]
     if any('"auto_map"' in path.read_text(encoding="utf-8") for path in folder.glob("*config.json")):
         patterns.append("*.py")  # A model or tokenizer that brings its own code.
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith(".")})

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModelForCausalLM
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_ext.errors import RunError, UserError
 from hf_ext.model.identity import at_commit, local_weights
+from hf_ext.model.origin import note_origin
 from hf_ext.model.precision import NAMES
 from hf_ext.model.pretrained import load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
-from hf_ext.model.vocabulary import extend_vocabulary
+from hf_ext.model.vocabulary import extend_vocabulary, without_spare_copies
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -55,17 +56,23 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     keep_4bit_trainable(base)
     extend_vocabulary(base, tokenizer)
     base.generation_config = GenerationConfig.from_pretrained(run.final)
+    note_origin(base, model_arguments(run))
     try:
-        return PeftModel.from_pretrained(base, run.final, strict_adapter_check="error").eval()
+        config = PeftConfig.from_pretrained(str(run.final))
+        adapted = PeftModelForCausalLM(base, config)
+        found = adapted.load_adapter(str(run.final), "default", strict_adapter_check="ignore")
+        if odd := found.missing_keys + without_spare_copies(found.unexpected_keys):
+            raise ValueError(f"Only one of them has {odd[0]}.")
     except (RuntimeError, ValueError, SafetensorError) as error:
         reason = " ".join(str(error).split())[:300]
         raise RunError(f"{run.final} does not load on {base.name_or_path}. Has either changed? {reason}") from error
+    return adapted.eval()
 
 
-def load_whole(folder: Path, model: ModelArguments) -> Any:
+def load_whole(folder: Path, model: ModelArguments, **placement: Any) -> Any:
     loaded, found = AutoModelForCausalLM.from_pretrained(
         folder,
-        device_map=_device_map(),
+        **{"device_map": _device_map()} | placement,
         trust_remote_code=model.trust_remote_code,
         output_loading_info=True,
         use_kernels=False,

@@ -1,6 +1,5 @@
 """Write a whole model shard by shard, and check files against the tensors that they should hold."""
 
-import copy
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from hf_ext.errors import RunError
 from hf_ext.outputs.tensors import saved_tensors
@@ -43,32 +41,20 @@ def require_sound(name: str, tensor: torch.Tensor) -> None:
 def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
     """What a model's files hold: of tied weights, only the one that loaders tie the others to."""
     tensors = saved_tensors(model)
-    if _is_tied(model):
+    if is_tied(model):
         for name, source in model.all_tied_weights_keys.items():
             if name != source and name in tensors and tensors[name] is tensors.get(source):
                 del tensors[name]
     return tensors
 
 
-def write_model(model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, dtype: torch.dtype) -> None:
-    """Write `model`'s config and `tensors` in transformers' layout, holding one shard of them at a time."""
-    folder.mkdir(exist_ok=True)
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    vars(config).pop("quantization_config", None)
-    for part in (config, config.get_text_config()):
-        part.dtype = dtype
-        if hasattr(part, "use_cache"):
-            part.use_cache = True  # Trainer turns it off, which makes generation quadratic.
-        if getattr(part, "tie_word_embeddings", False):
-            part.tie_word_embeddings = _is_tied(model)  # Or a loader puts the embedding in place of a trained head.
-    if model.is_remote_code():
-        custom_object_save(model, folder, config=config)
-    config.save_pretrained(folder)
-
+def write_weights(
+    model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, room: int | None = None
+) -> None:
+    """Write `tensors` in transformers' layout, holding one shard of them at a time, of at most `room` bytes."""
     shards: list[tuple[Path, list[str]]] = []
     total_size = 0
-    for shard in _in_shards(model, tensors):
+    for shard in _in_shards(model, tensors, min(SHARD_BYTES, room or SHARD_BYTES)):
         path = folder / f"{len(shards)}.safetensors"
         save_file(shard, path, metadata={"format": "pt"})
         if fault := fault_in(path, shard):
@@ -86,19 +72,19 @@ def write_model(model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _is_tied(model: Any) -> bool:
+def is_tied(model: Any) -> bool:
     """Whether the config's tying still describes the model."""
     head = model.get_output_embeddings()
     return head is None or head.weight is model.get_input_embeddings().weight
 
 
-def _in_shards(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+def _in_shards(model: Any, tensors: Iterable[tuple[str, torch.Tensor]], size: int) -> Iterator[dict[str, torch.Tensor]]:
     """Each shard is emptied when the next is asked for."""
     shard: dict[str, torch.Tensor] = {}
     for block in _in_blocks(tensors):
         # Back to the names and layout of the published checkpoints, which other tools read too.
         for name, tensor in revert_weight_conversion(model, block).items():
-            if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+            if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > size:
                 yield shard
                 shard.clear()
             shard[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory.

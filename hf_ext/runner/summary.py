@@ -57,12 +57,22 @@ def say_result(recipe: Recipe, folder: OutputFolder, addresses: list[str]) -> No
         Pushed=" ".join(addresses),
         Report=str(folder.report) if folder.report.exists() else "",
     )
-    loader = (
-        "transformers.AutoModelForCausalLM" if recipe.model.finetune_type == "full" else "peft.AutoPeftModelForCausalLM"
-    )
     # Never wrapped, so that they can be copied.
     say(f"{'Try it':{LABEL_WIDTH}}{shlex.join(['hf-ext', 'chat', str(folder.path)])}")
-    say(f"{'Load it':{LABEL_WIDTH}}{loader}.from_pretrained(\n{'':{LABEL_WIDTH + 4}}{str(folder.final)!r})")
+    for number, line in enumerate(_loading_lines(recipe, str(folder.final))):
+        say(f"{'' if number else 'Load it':{LABEL_WIDTH}}{line}")
+
+
+def _loading_lines(recipe: Recipe, path: str) -> list[str]:
+    """One expression, whose model stops where the training answers did."""
+    if recipe.model.finetune_type == "full":
+        return ["transformers.AutoModelForCausalLM.from_pretrained(", f"    {path!r})"]
+    return [  # PEFT would take the base's generation config.
+        "peft.AutoPeftModelForCausalLM.from_pretrained(",
+        f"    {path!r},",
+        "    generation_config=transformers.GenerationConfig.from_pretrained(",
+        f"        {path!r}))",
+    ]
 
 
 def _say_rows(**rows: str) -> None:

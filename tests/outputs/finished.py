@@ -38,13 +38,14 @@ def finished_run(path, model_dir, chat_file, bf16=False, use_cpu=True, **keys):
     run.recipe.write_text(json.dumps({"model_name_or_path": str(model_dir), "dataset": str(chat_file), **keys}))
     recipe = load_recipe([str(run.recipe)])
     tokenizer = load_tokenizer(recipe.model)
-    data = prepare_data(recipe.data, tokenizer, max_length=256, seed=recipe.data_seed, cache_dir=None)
+    length = recipe.data.max_length or 256
+    data = prepare_data(recipe.data, tokenizer, max_length=length, seed=recipe.data_seed, cache_dir=None)
     args = TrainingArguments(path, use_cpu=use_cpu, bf16=bf16, report_to=[])
     model = disturb(load_model(recipe.model, tokenizer, args))
     export_final(SimpleNamespace(model=model, args=args), tokenizer, run.final, data.stop_token_ids)
 
     run.write_recipe(recipe.settings)
-    hardware = {"precision": "bf16" if bf16 else "fp32"}
+    hardware = {"precision": "bf16" if bf16 else "fp32", "devices": args.device.type.upper()}
     run.write_run(
         RunRecord(
             run_id="1",

@@ -5,9 +5,11 @@ import sys
 import weakref
 from contextlib import ExitStack
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from hf_ext.cli import main
@@ -15,7 +17,9 @@ from hf_ext.errors import RunError, UserError
 from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.outputs import merge as merging
 from hf_ext.outputs import weights
+from hf_ext.outputs.held_out import held_out_rows
 from hf_ext.outputs.merge import merge
+from hf_ext.outputs.merge_check import sample_answers
 from hf_ext.outputs.trained import load_trained
 from tests.outputs.finished import finished_run, logits_of
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -43,6 +47,8 @@ CASES = {
     "gpt2_trained_embedding": ({"model_type": "gpt2"}, {**NEW_TOKEN, "lora_modules_to_save": ["wte"]}),
     "neox_tied_embedding": ({"model_type": "gpt_neox", **TIED}, {**NEW_TOKEN, "lora_modules_to_save": ["embed_in"]}),
     "gpt2_dora_biases": ({"model_type": "gpt2"}, {"use_dora": True, "lora_bias": "all"}),
+    "gpt2_qlora": ({"model_type": "gpt2"}, {"finetune_type": "qlora", "lora_target_modules": ["c_attn", "c_fc"]}),
+    "gpt2_qlora_dora": ({"model_type": "gpt2"}, {"finetune_type": "qlora", "use_dora": True}),
     "neox": ({"model_type": "gpt_neox"}, {}),
     "falcon_qlora": ({"model_type": "falcon"}, {"finetune_type": "qlora"}),
     "experts": ({"model_type": "mixtral", "num_key_value_heads": 2, "num_local_experts": 2}, {}),
@@ -104,7 +110,7 @@ def test_load_trained_gives_the_trained_model(merged, case):
 def test_merged_has_the_template_the_stop_token_and_no_trace_of_quantization(merged):
     run = merged["qlora"][0]
     assert AutoTokenizer.from_pretrained(run.merged).chat_template == tiny_tokenizer().chat_template
-    assert json.loads((run.merged / "generation_config.json").read_text())["eos_token_id"] == [2]
+    assert json.loads((run.merged / "generation_config.json").read_text())["eos_token_id"] == 2
     assert "quantization_config" not in json.loads((run.merged / "config.json").read_text())
 
 
@@ -179,21 +185,80 @@ def test_a_16_bit_base_keeps_its_type_and_an_update_smaller_than_its_rounding(tm
     assert share_kept(new) == pytest.approx(1, abs=0.05)
 
 
-def test_fp16_is_used_where_bf16_would_change_the_predictions(copy_of, monkeypatch):
-    run = copy_of("lora")
-    monkeypatch.setattr(merging, "LARGEST_DIVERGENCE", 2e-7)  # Between the two roundings of this tiny model.
+def test_fp16_is_used_where_bf16_would_change_the_predictions(tmp_path, chat_file):
+    model = tiny_model("gptj", rotary_dim=8)  # Like Pythia's, its logits are all large, and close together.
+    model.lm_head.bias.data += 1000
+    model.lm_head.weight.data *= 10
+    model.save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    run, _, _ = finished_run(tmp_path / "run", tmp_path / "base", chat_file)
     assert AutoModelForCausalLM.from_pretrained(merge(run.path)).dtype == torch.float16
 
 
-def test_a_wrong_merge_is_caught_and_the_earlier_one_stays(copy_of, monkeypatch):
-    run = copy_of("lora")
+def losing(monkeypatch, fault):
+    whole, layers = merging._with_update, {}
+    faulty = {
+        "all": lambda weight, layer: weight,
+        "half of each update": lambda weight, layer: (weight + whole(weight, layer)) / 2,
+        "every other layer": lambda w, layer: whole(w, layer) if layers.setdefault(layer, len(layers)) % 2 else w,
+    }
+    monkeypatch.setattr(merging, "_with_update", faulty[fault])
+
+
+@pytest.mark.parametrize(
+    "case, fault",
+    [("lora", "all"), ("lora", "half of each update"), ("lora", "every other layer"), ("qlora", "half of each update")],
+)
+def test_a_merge_that_lost_its_adapter_is_refused_and_the_earlier_one_stays(copy_of, monkeypatch, case, fault):
+    run = copy_of(case)
     before = {path.name: path.read_bytes() for path in run.merged.iterdir()}
-    monkeypatch.setattr(merging, "_with_update", lambda weight, layer: weight)
-    monkeypatch.setattr(merging, "LARGEST_DIVERGENCE", 1e-3)  # A tiny model's predictions are all nearly uniform.
-    with pytest.raises(RunError, match="nats a token from the adapter's"):
+    losing(monkeypatch, fault)
+    with pytest.raises(RunError, match="was not written: in bfloat16 .* the adapter's"):
         merge(run.path)
     assert {path.name: path.read_bytes() for path in run.merged.iterdir()} == before
     assert not list(run.path.glob(".*"))
+
+
+@pytest.mark.parametrize("rows", ["held out", "none held out", "gone"])
+def test_a_small_adapter_merges_and_its_loss_is_noticed(tmp_path, chat_file, monkeypatch, rows):
+    base, data = save_base(tmp_path / "base", torch.bfloat16), shutil.copy(chat_file, tmp_path / "chats.jsonl")
+    keys = {"eval_size": 0} if rows == "none held out" else {}
+    run, _, _ = finished_run(tmp_path / "run", base, data, lora_alpha=0.2, **keys)
+    if rows == "gone":
+        data.unlink()
+    assert AutoModelForCausalLM.from_pretrained(merge(run.path)).dtype == torch.bfloat16
+    losing(monkeypatch, "all")
+    with pytest.raises(RunError, match="lost 100% of the adapter's effect"):
+        merge(run.path)
+
+
+def test_the_check_looks_at_the_answer_however_long_the_prompt():
+    ids = list(range(1000))
+    (answer,) = sample_answers([{"input_ids": ids, "labels": [-100] * 990 + ids[990:]}], None, 2048)
+    assert [answer.ids[source] + 1 for source in answer.sources] == ids[990:] and len(answer.ids) < 200
+
+
+def test_the_loss_of_long_rows_builds_no_whole_logits_and_the_merges_peak_is_reported(tmp_path):
+    base, data = save_base(tmp_path / "base", vocab_size=4100), tmp_path / "texts.jsonl"
+    data.write_text("".join(json.dumps({"text": f"{n} red cat " * 200}) + "\n" for n in range(4)))
+    run, _, _ = finished_run(tmp_path / "run", base, data, max_length=2048, eval_size=1, max_memory_MB=16)
+    run.update_metrics({"peak_memory_MB": 1})
+    rows = [0]
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if torch.is_tensor(result) and result.shape[-1:] == (4100,):
+                rows.append(result.numel() // 4100)
+            return result
+
+    with Watching():
+        merge(run.path)
+    metrics = run.read_metrics()
+    assert len(held_out_rows(run)[0]["input_ids"]) > 600 and max(rows) <= 256
+    assert metrics["merged_eval_loss"] == pytest.approx(metrics["eval_loss"], abs=0.01)
+    assert metrics["peak_memory_MB"] >= psutil.Process().memory_info().rss / 2**20 - 20
+    assert len(list(run.merged.glob("*.safetensors"))) > 1, "a shard is held whole, so it is sized to the budget"
 
 
 def test_merging_again_keeps_the_users_files_and_drops_old_shards(copy_of):
