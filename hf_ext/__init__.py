@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hf_ext.kernel_caches import bound_kernel_caches
+
 if TYPE_CHECKING:
     from hf_ext.recipe.arguments import DataArguments, ModelArguments
     from hf_ext.trainer import Trainer, TrainingArguments
@@ -18,6 +20,8 @@ _HOMES = {
     "Trainer": "trainer",
     "TrainingArguments": "trainer",
 }
+
+bound_kernel_caches()  # On import, since the first matmul of the process settles them.
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from hf_ext.kernel_caches import evict_kernels
+
 MB = 2**20
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -29,6 +31,24 @@ def budget_bytes(device: torch.device, max_memory_MB: int | None = None) -> int:
     unit = 2 ** max(0, room.bit_length() - 5)
     room = room // unit * unit
     return room if max_memory_MB is None else min(room, max_memory_MB * MB)
+
+
+class Watermark:
+    """Frees what a CPU process can do without, each time that it reaches a new height close to its budget."""
+
+    def __init__(self, budget: int) -> None:
+        self.least = self.mark = 0.8 * budget
+
+    def check(self) -> None:
+        """Call this between steps."""
+        held = held_bytes(torch.device("cpu"))
+        if not self.mark:  # A step has run since, and has taken back what it needs.
+            self.mark = max(self.least, held + 32 * MB)
+        elif held > self.mark:
+            self.mark = 0
+            evict_kernels()
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:

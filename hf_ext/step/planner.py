@@ -9,7 +9,7 @@ import torch
 
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
-from hf_ext.step.budget import MB, held_bytes, keep_freed_memory
+from hf_ext.step.budget import MB, Watermark, held_bytes, keep_freed_memory
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.memory import Footprint, Workload
@@ -44,6 +44,7 @@ class Planner:
         self.flat, self.work, self.gather = flat, work, gather
         self.budget = min(gather(budget))
         self.footprint = Footprint(flat.model, work)
+        self.watermark = None if work.gpu else Watermark(self.budget)
 
     def settle(self, training: bool, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
         """Leave the flat model following its plan, or raise Unsupported.

@@ -203,6 +203,8 @@ class FastTraining(transformers.Trainer):
     def _run_step(self, model: nn.Module, examples: list[Example]) -> Tensor | None:
         """The sums of the loss's statistics, or None if the stock step must take over."""
         while planner := self._planner:
+            if planner.watermark:
+                planner.watermark.check()
             try:
                 return train_step(planner.flat, model, self.accelerator, examples)
             except Exception as error:

@@ -1,3 +1,6 @@
+import ctypes
+import re
+
 import pytest
 import torch
 
@@ -23,3 +26,13 @@ def test_a_machine_without_a_compiler_still_trains(tmp_path, capsys):
         trainer = assert_parity(tiny_model(), tmp_path, ours={"torch_compile": True})
     assert trainer.plan and not trainer.plan.compile
     assert capsys.readouterr().err.count("Compiling is off") == 1
+
+
+def test_a_broken_compiler_cache_is_named_as_the_cause(tmp_path, capsys, monkeypatch):
+    library = tmp_path / ("cache" * 40) / "kernel.so"
+    library.parent.mkdir()
+    library.write_bytes(b"cut")
+    # What the compiler's loader does with a kernel that it finds in its cache.
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *args, **kwargs: ctypes.CDLL(library))
+    assert not assert_parity(tiny_model(), tmp_path, ours={"torch_compile": True}, max_steps=1).plan.compile
+    assert re.search("Compiling is off, because of OSError: .*kernel.so: file too short", capsys.readouterr().err)

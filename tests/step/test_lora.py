@@ -60,3 +60,30 @@ def test_qlora_matches_bitsandbytes_and_evaluation_does_not_disturb_it(keep, tmp
 def test_an_8_bit_base_trains_on_the_fast_step(tmp_path):
     model = with_lora(quantized(tiny_model(), tmp_path, load_in_8bit=True))
     assert assert_parity(model, tmp_path, tolerance=0.05).plan
+
+
+@pytest.mark.parametrize("form", ["dense", "bias", "conv1d", "4bit", "4bit kept", "packed", "dropout", "compiled"])
+def test_an_update_below_the_last_bit_of_the_product_is_kept(form, tmp_path):
+    bf16 = torch.bfloat16
+    if form == "packed" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN packs no bf16 weights on this CPU")
+    base = tiny_model("gpt2") if form == "conv1d" else tiny_model(attention_bias=form in ("bias", "compiled"))
+    base = quantized(base, tmp_path, dtype=bf16) if "4bit" in form else base.to(bf16)
+    model = with_lora(base, lora_dropout=1e-9 * (form == "dropout"), fan_in_fan_out=form == "conv1d")
+    fused = FusedLora(model)
+    fused.hold_weights(bf16, dequantize=form == "4bit kept", pack=form == "packed")
+    fused.draw(2048)
+    layer, forward = fused.layers[0], next(iter(fused.forwards.values()))
+    forward = torch.compile(forward, fullgraph=True, backend="aot_eager") if form == "compiled" else forward
+    torch.nn.init.normal_(layer.up.weight, std=1e-4)
+    bias = 0 if layer.base.bias is None else torch.nn.init.normal_(layer.base.bias, std=0.2).double()
+    x = torch.randn(2048, 64).to(bf16)
+    update = x.double() @ layer.down.weight.double().t() @ layer.up.weight.double().t() * layer.scale
+    frozen = x.double() @ layer.frozen.read(bf16).double().t() + bias
+    # How much of the update is in the result. Added to a rounded product, about half is.
+    kept = ((forward(x).double() - frozen) * update).sum() / update.square().sum()
+    assert kept.item() == pytest.approx(1, abs=0.03)
+
+
+def test_trained_biases_get_their_gradient(tmp_path):
+    assert assert_parity(with_lora(tiny_model(attention_bias=True), bias="all"), tmp_path).plan.fused_lora

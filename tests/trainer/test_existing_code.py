@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
+from safetensors.torch import load_file
 
 import hf_ext
 from hf_ext.trainer.workload import chosen
@@ -123,3 +124,55 @@ def test_an_override_under_a_librarys_decorator_is_seen(tmp_path):
             return 2 * super().compute_loss(*args, **kwargs)
 
     assert "compute_loss" in train(hf_ext, tiny_model(), tmp_path, trainer=Decorated, max_steps=1).stock_reason
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["before", "from a callback"])
+@pytest.mark.parametrize("place", ["head", "before the head", "model", "before the model"])
+def test_a_hook_on_the_head_or_the_model_gets_what_it_gets_under_stock(place, late, tmp_path):
+    def seen_under(library):
+        trainer, seen = build(library, with_lora(tiny_model()), tmp_path, max_steps=2), []
+        model, head = trainer.model, trainer.model.get_output_embeddings()
+        register = {
+            "head": lambda: head.register_forward_hook(lambda m, args, output: seen.append(output[0])),
+            "before the head": lambda: head.register_forward_pre_hook(lambda m, args: seen.append(args[0])),
+            "model": lambda: model.register_forward_hook(lambda m, args, output: seen.append(output[1])),
+            "before the model": lambda: model.register_forward_pre_hook(
+                lambda m, args, kwargs: seen.append(kwargs["input_ids"]), with_kwargs=True
+            ),
+        }[place]
+
+        class Late(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **kwargs):
+                if state.global_step == 1:
+                    register()
+
+        trainer.add_callback(Late()) if late else register()
+        trainer.train()
+        trainer.evaluate()
+        return seen
+
+    torch.testing.assert_close(seen_under(hf_ext), seen_under(transformers), atol=1e-4, rtol=1e-4)
+
+
+def test_a_plain_module_trains_evaluates_saves_and_resumes_as_under_stock(tmp_path):
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.line = torch.nn.Linear(3, 1)
+
+        def forward(self, x, labels):
+            return {"loss": (self.line(x)[:, 0] - labels).square().mean(), "logits": self.line(x)}
+
+    model, rows = Plain(), [{"x": torch.randn(3), "labels": float(number)} for number in range(12)]
+    outcomes = []
+    for library in (hf_ext, transformers):
+        folder = tmp_path / library.__name__
+        changes = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
+        trainer = train(library, model, folder, rows, None, load_best_model_at_end=True, **changes)
+        trainer.save_model(folder / "saved")
+        resumed = build(library, model, folder, rows, None, **changes)
+        resumed.train(str(folder / "checkpoint-2"))
+        weights = load_file(folder / "saved/model.safetensors")
+        figures = trainer.evaluate()["eval_loss"], trainer.predict(rows).predictions
+        outcomes.append([weights, resumed.model.state_dict(), *figures])
+    torch.testing.assert_close(*outcomes)

@@ -43,3 +43,12 @@ def test_trls_own_losses_run_on_its_step_with_its_checkpointing(tmp_path):
         ours, theirs = (train(library, tmp_path, model(), **changes) for library in (hf_ext, trl))
         assert ours.plan is None and ours.model.is_activation_checkpointing
         assert_same_steps(ours, theirs)
+
+
+def test_a_dead_model_has_trls_token_accuracy(tmp_path):
+    def accuracy(library):
+        model = tiny_model()
+        model.lm_head.weight.data.zero_()
+        return train(library, tmp_path, with_lora(model), max_steps=1).state.log_history[0]["mean_token_accuracy"]
+
+    assert accuracy(hf_ext) == accuracy(trl) == 0
