@@ -5,6 +5,7 @@ these variables, which they read at the first such matmul.
 """
 
 import os
+import sys
 
 # Enough for the shapes of one layer on a row of 4,096 tokens, which every other layer then finds.
 CAPACITY = "256"
@@ -14,6 +15,8 @@ _ONEDNN, _ONEDNN_ALIAS, _PYTORCH = (
     "LRU_CACHE_CAPACITY",
 )
 
+_AFTER_TORCH = "torch" in sys.modules
+
 
 def bound_kernel_caches() -> None:
     """The user's own values stay."""
@@ -21,10 +24,15 @@ def bound_kernel_caches() -> None:
     os.environ.setdefault(_PYTORCH, CAPACITY)
 
 
+def may_be_unbounded() -> bool:
+    """Whether our bound may have come after the first matmul."""
+    return _AFTER_TORCH and os.environ.get(_ONEDNN) == CAPACITY
+
+
 def evict_kernels() -> None:
-    """For a process that used oneDNN before the bound was set: push its kernels out with ones that take no room."""
+    """Push oneDNN's kernels out with ones that take no room. PyTorch's share of them stays."""
     import torch
 
-    if os.environ.get(_ONEDNN) == CAPACITY and torch.backends.mkldnn.is_available():
+    if torch.backends.mkldnn.is_available():
         for size in range(1, 1025):
             torch.ones(size, dtype=torch.float32, device="cpu").to_mkldnn().relu()

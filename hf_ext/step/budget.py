@@ -34,10 +34,10 @@ def budget_bytes(device: torch.device, max_memory_MB: int | None = None) -> int:
 
 
 class Watermark:
-    """Frees what a CPU process can do without, each time that it reaches a new height close to its budget."""
+    """Frees matmul kernels each time that a CPU process grows close to its budget."""
 
     def __init__(self, budget: int) -> None:
-        self.least = self.mark = 0.8 * budget
+        self.least = self.mark = 0.9 * budget
 
     def check(self) -> None:
         """Call this between steps."""

@@ -9,6 +9,7 @@ import torch
 
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
+from hf_ext.kernel_caches import may_be_unbounded
 from hf_ext.step.budget import MB, Watermark, held_bytes, keep_freed_memory
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
@@ -44,7 +45,9 @@ class Planner:
         self.flat, self.work, self.gather = flat, work, gather
         self.budget = min(gather(budget))
         self.footprint = Footprint(flat.model, work)
-        self.watermark = None if work.gpu else Watermark(self.budget)
+        self.watermark = (
+            Watermark(self.budget) if may_be_unbounded() and not work.gpu and work.dtype.itemsize == 2 else None
+        )
 
     def settle(self, training: bool, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
         """Leave the flat model following its plan, or raise Unsupported.

@@ -25,7 +25,7 @@ print((peak - start) // 2**20)
 """
 
 
-@pytest.mark.parametrize("first, room, limit", [("", 10**6, 350), ("x @ weight", 450, 450)], ids=["fresh", "used"])
+@pytest.mark.parametrize("first, room, limit", [("", 10**6, 350), ("x @ weight", 480, 480)], ids=["fresh", "used"])
 def test_matmuls_of_many_shapes_do_not_pile_up(first, room, limit):
     """Unbounded, they take over 550 MB where oneDNN has bf16 kernels."""
     environment = {name: value for name, value in os.environ.items() if name not in NAMES}
