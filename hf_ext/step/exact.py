@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
@@ -39,6 +40,8 @@ def in_fp32(model: nn.Module, device: torch.device, rounded_to: torch.dtype | No
                 changes.append((module._get_fsdp_state(), "_mp_policy", MixedPrecisionPolicy()))  # for activations
             if type(module).__name__ == "Linear4bit" and not isinstance(module, BaseTunerLayer):
                 changes += [(module, "compute_dtype", torch.float32), (module, "forward", partial(_linear4bit, module))]
+            if isinstance(module, TrainableTokensLayer):
+                changes.append((module, "get_merged_weights", partial(_with_trained_rows, module)))
             if isinstance(module, PreTrainedModel) and "flash" in (module.config._attn_implementation or ""):
                 kernel = "sdpa" if module._supports_sdpa else "eager"
                 changes.append((module.config, "_attn_implementation_internal", kernel))
@@ -108,6 +111,14 @@ def _linear4bit(layer: Any, x: Tensor) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     return nn.functional.linear(x.float(), dequantize_4bit(layer.weight.data, layer.weight.quant_state), layer.bias)
+
+
+def _with_trained_rows(layer: Any, adapters: list[str]) -> Tensor:
+    """PEFT's own table has the frozen one's type, which rounds them. The plan has room for this one's gradient."""
+    table = layer.base_layer.weight.to(torch.float32, copy=True)
+    for name in filter(layer.trainable_tokens_delta.__contains__, adapters):
+        table[layer.token_indices[name]] = layer.trainable_tokens_delta[name].to(table)
+    return table
 
 
 def _round_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:

@@ -28,7 +28,7 @@ class Probe:
 
     def __init__(self, flat: FlatModel, gradients: bool) -> None:
         """Sharding engines own the backward pass, so under them `gradients` is off and the loss alone is compared."""
-        self.flat = flat
+        self.flat, self.has_agreed = flat, False
         self.examples = made_up_examples(flat, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
         self.examples[2].ids[: MIN_PREFIX + 2] = self.examples[1].ids[: MIN_PREFIX + 2]
         self.examples[1].labels[:5] = IGNORE
@@ -61,12 +61,14 @@ class Probe:
         for (name, limit), ours, theirs in zip(limits.items(), found, self.expected, strict=True):
             gap = _norm([a.float() - b for a, b in zip(ours, theirs, strict=True)])
             if not gap <= limit * _norm(theirs):
-                if name == "gradient" and self._loss_follows(ours, theirs):
+                # In 16 bits, a model that disagrees with the plainest step too may only be sensitive to rounding.
+                if name == "gradient" and (exact or self.has_agreed) and self._loss_follows(ours, theirs):
                     raise BrokenGradient(
                         "The model's own backward pass does not give the gradient of its loss: it is off by "
                         f"{gap / _norm(ours):.0%}. Load it afresh, without any patch or conversion for inference."
                     )
                 raise Unsupported(f"the probe's {name} differs from the stock one by {gap / (_norm(theirs) or 1):.1%}")
+        self.has_agreed = True
 
     def _loss_follows(self, ours: list[Tensor], theirs: list[Tensor]) -> bool:
         """Whether the model's own loss, over a short move along the gradients' difference, changes as ours predicts."""

@@ -55,18 +55,22 @@ class FastEvaluation(FastTraining):
             if str(error) != self._evaluation_reason and not self.stock_reason:
                 say(f"Evaluating on the stock step, because {error}.")
             self._evaluation_reason, examples = str(error), None
-        with self._in_fp32() if self._evaluation_steers() else nullcontext():
+        with self._in_fp32() if self._steers_a_16_bit_run() else nullcontext():
             if examples is None:
                 return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
             totals = torch.from_numpy(self._score(examples).sum(0)).float()
         self._record("eval", totals / self.args.world_size, examples)
         return (totals[LOSS] / sum(example.labelled for example in examples)).to(self.args.device), None, None
 
-    def _evaluation_steers(self) -> bool:
+    def _steers_a_16_bit_run(self) -> bool:
         """Best checkpoints, early stopping and plateau schedules all go by `metric_for_best_model`."""
         args = self.args
         steers = args.metric_for_best_model is not None or self.hp_search_backend is not None
-        return steers and (args.bf16 or args.fp16) and not (args.bf16_full_eval or args.fp16_full_eval)
+        if not steers or args.bf16_full_eval or args.fp16_full_eval:
+            return False
+        # An fp32 adapter's output is rounded on a 16-bit base even without autocast.
+        types = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
+        return self.accelerator.mixed_precision != "no" or len(types) > 1
 
     @contextmanager
     def _in_fp32(self, rounded_to: torch.dtype | None = None) -> Iterator[None]:

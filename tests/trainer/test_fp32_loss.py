@@ -147,6 +147,34 @@ def test_a_16_bit_base_is_scored_in_fp32_and_left_as_it_was(kind, tmp_path):
     assert {parameter.dtype for parameter in trainer.model.parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize("kind", ["dora", "8bit"])
+def test_an_unfused_adapter_steers_by_its_fp32_loss_without_autocast(kind, tmp_path):
+    base = tiny_model().bfloat16()
+    model = with_lora(
+        base if kind == "dora" else quantized(base, tmp_path, dtype=torch.bfloat16, load_in_8bit=True),
+        use_dora=kind == "dora",
+    )
+    settings = {"metric_for_best_model": "loss", "per_device_eval_batch_size": len(ROWS)}
+    found = build(hf_ext, model, tmp_path, ROWS, **settings).evaluate()["eval_loss"]
+    # An 8-bit layer quantizes its input, by scales that depend on the other rows.
+    assert found == pytest.approx(
+        plain_loss(model.float() if kind == "dora" else model), abs=5e-6 if kind == "dora" else 5e-3
+    )
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trained_token_rows_are_not_rounded(tied, tmp_path):
+    tokens = list(range(100))
+    rows = tokens if tied else {"embed_tokens": tokens, "lm_head": tokens}
+    model = with_lora(tiny_model(tie_word_embeddings=tied).bfloat16(), trainable_token_indices=rows)
+    for name, parameter in model.named_parameters():
+        if "tokens_delta" in name:
+            parameter.data = torch.randn(parameter.shape)
+    losses = build(hf_ext, model, tmp_path, bf16=True).example_losses(ROWS)
+    found = sum(loss.loss_sum for loss in losses) / sum(loss.labelled for loss in losses)
+    assert found == pytest.approx(plain_loss(model.float()), rel=1e-6)
+
+
 def test_a_4_bit_base_is_scored_in_fp32(tmp_path):
     model = with_lora(quantized(tiny_model(), tmp_path, dtype=torch.bfloat16))
     losses = build(hf_ext, model, tmp_path, bf16=True).example_losses(ROWS)
