@@ -41,6 +41,7 @@ class Encoder:
     max_length: int
     train_on: str
     processes: int = 1
+    marks: bool = False  # Only a stream needs them.
 
     def __post_init__(self) -> None:
         self.bos = [self.tokenizer.bos_token_id] if adds_bos(self.tokenizer) else []
@@ -73,7 +74,7 @@ class Encoder:
         try:
             for row in rows:
                 parsed = shape.parse(row.values, self.separator)
-                items.append((*self._item(row, parsed), _mark(parsed)))
+                items.append((*self._item(row, parsed), _mark(parsed) if self.marks else 0))
             texts = [item.text if isinstance(item, Rendered) else item for _, item, _ in items]
             encodings = iter(self.words.encode([text for text in texts if isinstance(text, str)]))
             encoded = []

@@ -1,6 +1,5 @@
 """The files of a Hub data set, pinned to one commit. Its rows go through the same readers as local files."""
 
-import errno
 import io
 import json
 import os
@@ -18,7 +17,7 @@ from huggingface_hub.errors import HFValidationError
 
 from hf_ext.console import say
 from hf_ext.data.cache import key_of
-from hf_ext.errors import RunError, UserError
+from hf_ext.errors import RunError, UserError, is_disk_full
 from hf_ext.outputs.atomic import write_text
 from hf_ext.retry import describe, is_transient, with_retries
 
@@ -94,7 +93,7 @@ def _ask(call: Callable[[], T], repo_id: str) -> T:
     try:
         return with_retries(call, f"Downloading {repo_id}")
     except (OSError, httpx2.HTTPError, HFValidationError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise RunError(f'The disk has no room for {repo_id}. Make room, or set "cache_dir".') from error
         if is_transient(error):
             raise RunError(f"Could not download {repo_id} ({describe(error)}).") from error

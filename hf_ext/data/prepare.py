@@ -66,7 +66,7 @@ def prepare_data(
         ):
             notes.append(f"{feed.name}: train_on {data.train_on} does not apply to {feed.shape.name} rows.")
     processes = data.dataset_num_proc or (1 if data.streaming else default_processes())
-    encoder = Encoder(tokenizer, max_length, data.train_on, processes)
+    encoder = Encoder(tokenizer, max_length, data.train_on, processes, marks=data.streaming)
     settings = key_of(encoder.settings)
 
     parts = [_tokenize(feed, data, encoder, root, settings) for feed in feeds]

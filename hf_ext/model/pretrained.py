@@ -1,6 +1,5 @@
 """Read a config, a tokenizer or weights from a folder or the Hub, with retries and plain messages."""
 
-import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from huggingface_hub.errors import HFValidationError, RevisionResolutionError
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from hf_ext.errors import RunError, UserError
+from hf_ext.errors import RunError, UserError, is_disk_full
 from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download
 from hf_ext.model.quantize import quantizable_layers
 from hf_ext.recipe.arguments import ModelArguments
@@ -149,10 +148,10 @@ def _explained(key: str, name: str) -> Iterator[None]:
                 f'{key} "{name}": the download failed ({describe(error)}). Check the connection and run again, '
                 "or name a local folder."
             ) from error
+        if is_disk_full(error):
+            raise RunError(f'{key} "{name}": the disk is full. Make room, or set "cache_dir".') from error
         if not isinstance(error, OSError | ValueError | SafetensorError | RevisionResolutionError):
             raise
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            raise RunError(f'{key} "{name}": the disk is full. Make room, or set "cache_dir".') from error
         if "trust_remote_code" in str(error):
             raise UserError(
                 f'{key} "{name}" comes with its own Python code. If you trust it, set trust_remote_code to true.'
