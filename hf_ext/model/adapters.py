@@ -11,7 +11,7 @@ from peft.utils.integrations import gather_params_ctx
 from transformers.pytorch_utils import Conv1D
 
 from hf_ext.errors import UserError
-from hf_ext.model.pretrained import fetch
+from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
 from hf_ext.model.sharded import as_if_unsharded
 from hf_ext.model.vocabulary import token_tables
@@ -84,7 +84,7 @@ def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
 
 def _saved_config(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int]) -> Any:
     name = str(model.adapter_name_or_path)
-    config = fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(name, cache_dir=model.cache_dir))
+    config = fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(str(adapter_files(model))))
     config.inference_mode = False
     if hasattr(config, "lora_dropout"):
         config.lora_dropout = model.lora_dropout
@@ -102,7 +102,8 @@ def _saved_config(base: Any, model: ModelArguments, tokenizer: Any, token_ids: l
 
 
 def _load_saved_weights(adapted: Any, model: ModelArguments, name: str) -> None:
-    saved = fetch("adapter_name_or_path", name, lambda: load_peft_weights(name, "cpu", cache_dir=model.cache_dir))
+    folder = str(adapter_files(model, weights=True))
+    saved = fetch("adapter_name_or_path", name, lambda: load_peft_weights(folder, "cpu"))
     trained = {key: parameter for key, parameter in adapted.named_parameters() if parameter.requires_grad}
     unsuited = f'adapter_name_or_path "{name}" was not made for {model.model_name_or_path}'
     try:

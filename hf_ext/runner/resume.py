@@ -79,6 +79,10 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
             found.append(f"the number of processes was {before['processes']}, and its step size or rate depends on it")
         elif "deepspeed" in recipe.training and not saved.trained:
             found.append(f"DeepSpeed split its checkpoints over {before['processes']} processes")
+    if not found and recipe.data.streaming:
+        from hf_ext.runner.replay import changed_stream
+
+        found += changed_stream(earlier, recipe, record)
     return found
 
 

@@ -38,16 +38,17 @@ def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
             records.write_state()
 
     state = trainer.state
-    if trainer.run_state["skipped_steps"] and not trainer.run_state["loss_steps"]:
-        raise diverged("no step had a finite loss and gradient")
-    check_weights(trainer.model, state.global_step)
-    restored = trainer.args.load_best_model_at_end and state.best_model_checkpoint
-    final_step = state.best_global_step if restored else state.global_step
-    if trainer.losses_step != final_step or final_step != state.global_step:
-        trainer.measure_held_out()
-    metrics = _metrics(trainer) | {"final_step": final_step}
-    if not math.isfinite(metrics.get("eval_loss", 0)):
-        raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
+    with trainer.last_good.named():
+        if trainer.run_state["skipped_steps"] and not trainer.run_state["loss_steps"]:
+            raise diverged("no step had a finite loss and gradient")
+        check_weights(trainer.model, state.global_step)
+        restored = trainer.args.load_best_model_at_end and state.best_model_checkpoint
+        final_step = state.best_global_step if restored else state.global_step
+        if trainer.losses_step != final_step or final_step != state.global_step:
+            trainer.measure_held_out()
+        metrics = _metrics(trainer) | {"final_step": final_step}
+        if not math.isfinite(metrics.get("eval_loss", 0)):
+            raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
     say_if_16_bits_lose_the_gain(trainer, metrics)
     records.take_over()
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids)

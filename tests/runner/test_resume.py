@@ -177,3 +177,16 @@ def test_saved_plan_that_no_longer_applies_is_made_again(saved, now, base, strai
     assert "Planning the step again" in run(base | now | {"output_dir": stopped}).ok().output
     assert read(stopped / "run.json")["plan"]["compile"] is False
     assert_same_weights(stopped / "final", straight / "final", 1e-6)
+
+
+def test_finished_stream_is_already_trained_only_while_the_rows_that_it_trained_are_unchanged(base, tmp_path):
+    rows = [json.dumps({"text": f"red cat {number}"}) + "\n" for number in range(3000)]
+    file = tmp_path / "rows.jsonl"
+    file.write_text("".join(rows))
+    stream = {"dataset": file, "streaming": True, "train_sampling_strategy": "sequential", "output_dir": tmp_path / "a"}
+    settings = base | stream | {"examples_per_step": 1100, "max_steps": 2, "report_to": "none"}
+    run(settings).ok()
+    for line, outcome in ((2900, "already trained"), (2100, "holds a different run")):
+        rows[line] = rows[line].replace("red", "blue")
+        file.write_text("".join(rows))
+        assert outcome in run(settings).output
