@@ -53,9 +53,10 @@ _UNSHOWN = ("hub_", "wandb_", "trackio_", "run_name", "project", "cache_dir")
 
 
 def write_card(output_dir: str | Path) -> None:
-    """Write README.md in `final/` and, if it exists, `merged/`, unless the user has edited it."""
+    """Write README.md in `final/` and in a `merged/` that this run wrote, unless the user has edited it."""
     run = OutputFolder(output_dir)
-    for folder in (run.final, run.merged):
+    merged = run.has_merged() or "merge_base" in run.read_metrics()  # A merge writes its card before its record.
+    for folder in (run.final, run.merged) if merged else (run.final,):
         path = folder / "README.md"
         if folder.is_dir() and not folder.is_symlink() and may_write_signed(path):
             write_signed(path, card_text(run, merged=folder == run.merged), "card")

@@ -71,3 +71,10 @@ def test_a_card_that_the_user_has_edited_is_kept(tmp_path, model_dir, chat_file)
         card.write_text(edited)
         write_card(run.path)
         assert card.read_text() == edited
+
+
+def test_a_merged_folder_that_the_run_did_not_write_gets_no_card(tmp_path, model_dir, chat_file):
+    run, _, _ = finished_run(tmp_path, model_dir, chat_file)
+    shutil.copytree(model_dir, run.merged)
+    write_card(run.path)
+    assert not (run.merged / "README.md").exists()
