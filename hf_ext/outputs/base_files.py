@@ -80,8 +80,10 @@ def new_stops(model: Any, base: Path | None) -> list[int]:
 
 
 def copy_processor(model: Any, base: Path | None, folder: Path) -> None:
-    for name in PROCESSOR_FILES if base and _own_config(model, base) else []:
-        if base and (settings := read_json(base / name)):
+    if not base or not _own_config(model, base):
+        return
+    for name in PROCESSOR_FILES:
+        if settings := read_json(base / name):
             write_settings(folder / name, settings, base)
             copy_code(settings, base, folder)
 
@@ -141,10 +143,13 @@ def _essentials(config: Any) -> Json:
 
 
 def _without_paths(settings: Json) -> Json:
+    def is_path(key: str, value: str) -> bool:
+        return key.endswith("name_or_path") or (key.endswith(("_file", "_dir", "_path")) and Path(value).name != value)
+
     return {
         key: _without_paths(value) if isinstance(value, dict) else value
         for key, value in settings.items()
-        if not (key.endswith(("name_or_path", "_file", "cache_dir")) and isinstance(value, str))
+        if not (isinstance(value, str) and is_path(key, value))
     }
 
 

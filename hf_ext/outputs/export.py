@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from hf_ext.model.origin import origin_of
 from hf_ext.model.vocabulary import stop_on
@@ -55,14 +56,15 @@ def describe_model(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype 
         write_config(model, origin, folder, dtype, is_tied(model), eos)
     if getattr(model, "generation_config", None) is not None:
         write_generation_config(model, origin.model, folder)
-    if tokenizer is not None:
+    if isinstance(tokenizer, PreTrainedTokenizerBase):  # A script's own processor saves itself.
         copy_processor(model, origin.model, folder)
+    if tokenizer is not None:
         write_tokenizer(tokenizer, origin.tokenizers, folder, eos)
 
 
 def _new_end_of_turn(tokenizer: Any, stops: list[int]) -> int | None:
     """Of the new `stops`, the one to become EOS, since some readers know of no other way to stop."""
-    if not getattr(tokenizer, "chat_template", None) or not hasattr(tokenizer, "added_tokens_decoder"):
+    if not isinstance(tokenizer, PreTrainedTokenizerBase) or not tokenizer.chat_template:
         return None
     stops = [stop for stop in stops if stop in tokenizer.added_tokens_decoder]
     # Where a tool call ends in another token than a plain answer does, the answer's is chosen.

@@ -107,7 +107,7 @@ def _distance(difference: Tensor) -> float:
 @contextmanager
 def _in_fp32(model: Any) -> Iterator[None]:
     """One matrix is converted at a time, so the weights may stay mapped from their files, or quantized."""
-    quantized = [layer for layer in model.modules() if get_bnb_param_type(layer._parameters.get("weight"))]
+    quantized = [layer for layer in model.modules() if any(map(get_bnb_param_type, layer.parameters(recurse=False)))]
     with replaced(*((layer, "forward", partial(_dequantized, layer)) for layer in quantized)), _Widened():
         yield
 

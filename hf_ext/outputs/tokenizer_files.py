@@ -58,7 +58,7 @@ def _catch_up(tokenizer: Any, source: Path, folder: Path) -> bool:
         if grown or changes:
             _update(folder, changes)
             found = _load(tokenizer, folder)
-    except (OSError, ValueError, TypeError):  # These files are not enough for a tokenizer of this class.
+    except (OSError, ValueError, TypeError, ImportError):  # These files are not enough for a tokenizer of this class.
         return False
     return _settings(found) == after and _backend(found) == _backend(tokenizer)
 
