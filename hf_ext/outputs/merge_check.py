@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from hf_ext.attributes import replaced
 
 ANSWER_TOKENS, WINDOW = 64, 128  # A row gives the start of its first answer, after the end of its prompt.
-MOST_ROWS, MOST_TOKENS = 8, 512
+MOST_ROWS, MOST_TOKENS, FEWEST_ANSWER_TOKENS = 8, 512, 32
 LIKELIEST = 64  # Of each prediction, the adapter's likeliest tokens are kept, and the others are summed.
 # Distances are in about nats a token.
 LARGEST_DISTANCE = 0.25  # as the model runs, in 16 bits
@@ -39,19 +39,23 @@ class Answer(NamedTuple):
 
 
 def sample_answers(rows: list[Any], tokenizer: Any, max_length: int) -> list[Answer]:
-    """From across the held-out rows. Without any, from a made-up chat in the model's template."""
+    """From across the held-out rows. If those have too few tokens to judge by, also from a made-up chat."""
     answers: list[Answer] = []
     window = min(WINDOW, max_length)
-    for row in rows[:: max(1, len(rows) // MOST_ROWS)][:MOST_ROWS] or [_made_up_row(tokenizer)]:
-        sources = np.flatnonzero(np.asarray(row["labels"][1:]) != -100)
-        sources = sources[sources < sources[0] + min(ANSWER_TOKENS, window - 1)]
-        cut = max(0, sources[-1] + 1 - window)
-        # The first token stays, since attention leans on it.
-        ids = [row["input_ids"][0], *row["input_ids"][cut + 1 : sources[-1] + 1]]
-        answers.append(Answer(list(map(int, ids)), (sources - cut).tolist()))
-        if sum(len(answer.ids) for answer in answers) >= MOST_TOKENS:
-            break
+    for row in rows[:: max(1, len(rows) // MOST_ROWS)][:MOST_ROWS]:
+        if sum(len(answer.ids) for answer in answers) < MOST_TOKENS and max(row["labels"][1:], default=-100) >= 0:
+            answers.append(_first_answer(row, window))
+    if sum(len(answer.sources) for answer in answers) < FEWEST_ANSWER_TOKENS:
+        answers.append(_first_answer(_made_up_row(tokenizer), window))
     return answers
+
+
+def _first_answer(row: Any, window: int) -> Answer:
+    sources = np.flatnonzero(np.asarray(row["labels"][1:]) != -100)
+    sources = sources[sources < sources[0] + min(ANSWER_TOKENS, window - 1)]
+    cut = max(0, sources[-1] + 1 - window)
+    ids = [row["input_ids"][0], *row["input_ids"][cut + 1 : sources[-1] + 1]]  # Attention leans on the first token.
+    return Answer(list(map(int, ids)), (sources - cut).tolist())
 
 
 def _made_up_row(tokenizer: Any) -> dict[str, list[int]]:
@@ -77,8 +81,9 @@ class MergeCheck:
         """[tokens, LIKELIEST + 1], as points whose squared distance is about the KL divergence while that is small."""
         points, device = [], model.device
         for number, answer in enumerate(self.answers):
+            ids = torch.tensor([answer.ids], device=device)
             with _in_fp32(model) if exactly else nullcontext():
-                logits = model(input_ids=torch.tensor([answer.ids], device=device), use_cache=False).logits
+                logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
             odds = logits[0, -len(answer.ids) :][answer.sources].cpu().float().softmax(-1)
             chosen = self.likeliest.setdefault(number, odds.topk(min(LIKELIEST, odds.shape[1])).indices)
             points.append(torch.cat([odds.gather(1, chosen), odds.scatter_(1, chosen, 0).sum(1, keepdim=True)], 1))
