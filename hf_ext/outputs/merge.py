@@ -37,6 +37,10 @@ class _Diverged(RunError):
     pass
 
 
+class _Lost(RunError):
+    pass
+
+
 def merge(output_dir: str | Path, base: str | None = None) -> Path:
     """Write `merged/` and add `merged_eval_loss` to metrics.json. `base` overrides the recipe's `merge_base`.
 
@@ -82,6 +86,8 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
             break
         except _Diverged as fault:
             faults.append(str(fault))
+        except _Lost as fault:
+            raise RunError(f"{run.merged} was not written: {fault}. Use the adapter in {run.final}.") from None
         except (OSError, SafetensorError) as error:
             raise RunError(f"{run.merged} could not be written: {error}. Make room, and run hf-ext merge.") from error
     else:
@@ -170,6 +176,8 @@ def _checked_loss(
     _free_memory()
     merged = load_whole(folder, arguments, device_map="cpu")
     exact = check.predict(merged, exactly=True)
+    if share := check.share_lost(exact):  # No other type would mend that, though a coarser one might hide it.
+        raise _Lost(f"it has lost {share:.0%} of the adapter's effect")
     if gpus := range(torch.cuda.device_count()):  # What does not fit, with room to compute in, stays on the host.
         limits = dict.fromkeys(gpus, budget * 2 // 3) if budget else {}
         merged = load_whole(folder, arguments, max_memory=get_max_memory() | limits)

@@ -3,7 +3,6 @@
 The three are compared in fp32 arithmetic, in which a small adapter's effect does not drown in rounding.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from jinja2 import TemplateError
+from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -72,9 +72,13 @@ class MergeCheck:
         self.answers = answers
         self.likeliest: dict[int, Tensor] = {}
         self.adapter = self.predict(adapted, exactly=True)
-        # PEFT warns that trained biases stay. They then count as the base's.
-        with warnings.catch_warnings(action="ignore"), adapted.disable_adapter():
-            self.base = self.predict(adapted, exactly=True)
+        # Trained token rows and whole modules stay on, since their effect can dwarf that of the low-rank updates.
+        layers = [layer for layer in adapted.modules() if isinstance(layer, LoraLayer)]
+        for layer in layers:
+            layer.enable_adapters(False)
+        self.base = self.predict(adapted, exactly=True)
+        for layer in layers:
+            layer.enable_adapters(True)
 
     @torch.no_grad()
     def predict(self, model: Any, exactly: bool) -> Tensor:
@@ -89,13 +93,17 @@ class MergeCheck:
             points.append(torch.cat([odds.gather(1, chosen), odds.scatter_(1, chosen, 0).sum(1, keepdim=True)], 1))
         return (2 * torch.cat(points).double()).sqrt()
 
-    def fault_in(self, exact: Tensor, as_run: Tensor) -> str | None:
-        """Why a model that predicts this, in fp32 and in its own type, is not the adapter's."""
+    def share_lost(self, exact: Tensor) -> float:
+        """Of the adapter's effect, by a model that predicts this in fp32. It is 0 unless it stands out of rounding."""
         effect, gap = self.adapter - self.base, self.adapter - exact
         size, along = _distance(effect), (gap * effect).sum(1).mean().item()
         # Rounding points anywhere. A gap that points back to the base is a lost update, however small.
-        if size > NO_EFFECT and along > LARGEST_LOSS * size and along**2 > 0.6 * size * _distance(gap):
-            return f"it has lost {along / size:.0%} of the adapter's effect"
+        points_back = size > NO_EFFECT and along > LARGEST_LOSS * size and along**2 > 0.6 * size * _distance(gap)
+        return along / size if points_back else 0
+
+    def fault_in(self, exact: Tensor, as_run: Tensor) -> str | None:
+        """Why a model that predicts this, in fp32 and in its own type, is too far from the adapter."""
+        size, gap = _distance(self.adapter - self.base), self.adapter - exact
         # Rounding can send the odd token to another expert, so the furthest few are left out.
         most = gap[gap.square().sum(1).argsort()[: len(gap) - len(gap) // 20]]
         allowed = NO_EFFECT + SHARE_OF_EFFECT * size + TIMES_ROUNDING * _distance(exact - as_run)

@@ -213,7 +213,7 @@ def test_a_merge_that_lost_its_adapter_is_refused_and_the_earlier_one_stays(copy
     run = copy_of(case)
     before = {path.name: path.read_bytes() for path in run.merged.iterdir()}
     losing(monkeypatch, fault)
-    with pytest.raises(RunError, match="was not written: in bfloat16 .* the adapter's"):
+    with pytest.raises(RunError, match="was not written: .* the adapter's"):
         merge(run.path)
     assert {path.name: path.read_bytes() for path in run.merged.iterdir()} == before
     assert not list(run.path.glob(".*"))
@@ -222,7 +222,7 @@ def test_a_merge_that_lost_its_adapter_is_refused_and_the_earlier_one_stays(copy
 @pytest.mark.parametrize("rows", ["held out", "none held out", "gone"])
 def test_a_small_adapter_merges_and_its_loss_is_noticed(tmp_path, chat_file, monkeypatch, rows):
     base, data = save_base(tmp_path / "base", torch.bfloat16), shutil.copy(chat_file, tmp_path / "chats.jsonl")
-    keys = {"eval_size": 0} if rows == "none held out" else {}
+    keys = {"eval_size": 0} if rows == "none held out" else {"lora_modules_to_save": ["norm"]}
     run, _, _ = finished_run(tmp_path / "run", base, data, lora_alpha=0.2, **keys)
     if rows == "gone":
         data.unlink()
