@@ -19,10 +19,10 @@ from tests.tiny import tiny_model
 PRIVATE = {
     "trainer": """_finalize_training _get_grad_norm _get_output_dir _init_training_state _initial_global_step
         _load_optimizer_and_scheduler _load_scaler _maybe_log_save_evaluate _prepare_for_training _prepare_inputs
-        _prepare_input _get_num_items_in_batch _globalstep_last_logged
+        _prepare_input _get_num_items_in_batch _globalstep_last_logged _trial
         _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr""",
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
-        _backward_hooks _backward_pre_hooks _supports_sdpa config._attn_implementation
+        _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
         generation_config._from_model_config""",
     "torch": """_dynamo.mark_dynamic _softmax_backward_data ops.aten._flash_attention_forward
