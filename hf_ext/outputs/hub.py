@@ -162,6 +162,7 @@ def push(
     path = Path(output_dir).expanduser()
     run, own = _run_of(path)
     settings = run.read_recipe() if run and own else {}
+    bare = None if own else _pack_bare(path)
     if repo_id is None and merged_repo_id is None:
         repo_id = settings.get("hub_model_id") if "final" in own else None
         merged_repo_id = settings.get("hub_merged_model_id") if "merged" in own else None
@@ -179,9 +180,7 @@ def push(
     if len(own) < 2:
         wanted = {own[0] if own else "": repo_id or merged_repo_id}
     repos = {model: Repo(name, private, max_retries, token) for model, name in wanted.items() if name}
-    parcels = {
-        model: _pack_run(run, model, repo) if run and model else _pack_bare(path) for model, repo in repos.items()
-    }
+    parcels = {"": bare} if bare else {model: _pack_run(run, model, repos[model]) for model in repos if run}
     addresses = []
     for model, repo in repos.items():
         _record(run, repo, None)  # A kill may fall between the commit and its record.

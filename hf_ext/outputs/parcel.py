@@ -103,7 +103,7 @@ def _weights(folder: Path, names: set[str]) -> set[str]:
         return {INDEX, "config.json", *json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
     inner = next((path.parent for path in sorted(folder.glob(f"[!.]*/{ADAPTER}"), reverse=True)), None)
     advice = f"An adapter is in {inner}." if inner else "Give the folder of a run or of a model."
-    raise ValueError(f"it has no {WHOLE} or {ADAPTER}. {advice}")
+    raise UserError(f"{folder} has no {WHOLE} or {ADAPTER} to push. {advice}")
 
 
 def _require_whole(path: Path) -> None:

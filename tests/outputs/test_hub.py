@@ -231,7 +231,7 @@ def test_a_model_that_would_not_load_is_not_pushed(hub, run, model_dir, tmp_path
             shutil.copy(path, tmp_path)
     else:
         (tmp_path / "config.json" if fault == "no config" else weights).unlink()
-    with pytest.raises(UserError, match="would not load"):
+    with pytest.raises(UserError, match="would not load|has no model"):
         push(tmp_path, "me/model")
     assert hub.requests == []
 
