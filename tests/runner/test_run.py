@@ -107,7 +107,7 @@ def test_failed_push_leaves_all_output_whole_and_the_same_command_completes_it_o
     assert {"final/README.md", "metrics.json", "trainer_state.json", "report.html"} <= snapshot(tmp_path).keys()
     assert not [name for name, content in snapshot(tmp_path).items() if TOKEN.encode() in content]
     assert "already trained" in run(settings, env=hub.environment).ok().output
-    assert hub.repos["me/model"].files == snapshot(tmp_path / "final")
+    hub.repos["me/model"].assert_holds(tmp_path / "final")
     hub.fail("commit", 500)
     assert "is already in me/model" in run(settings, env=hub.environment).ok().output
 
@@ -117,7 +117,7 @@ def test_the_same_command_pushes_whatever_a_repo_does_not_hold(base, hub, finish
     run(settings | {"hub_model_id": "me/model"}, env=hub.environment).ok()
     settings |= {"hub_merged_model_id": "me/model"}
     run(settings, env=hub.environment).ok()
-    assert hub.repos["me/model"].files == snapshot(finished / "merged")
+    hub.repos["me/model"].assert_holds(finished / "merged")
     assert read(finished / "run.json")["pushed_to"] == {"me/model": "merged"}
     merge(finished)
     assert read(finished / "run.json")["pushed_to"] == {}
