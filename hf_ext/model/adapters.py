@@ -32,14 +32,14 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
     except (ValueError, TypeError) as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
         raise UserError(f"{key} does not suit {model.model_name_or_path}. {' '.join(str(error).split())}") from error
-    if model.adapter_name_or_path and base.device.type != "meta":
-        _load_saved_weights(adapted, model, model.adapter_name_or_path)
     if model.dtype != "bfloat16":
         _hold_trained_in_fp32(adapted)
     else:
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.bfloat16()
+    if model.adapter_name_or_path and base.device.type != "meta":
+        _load_saved_weights(adapted, model, model.adapter_name_or_path)
     return adapted
 
 
