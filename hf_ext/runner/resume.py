@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -185,22 +184,6 @@ def refuse_other_engine(checkpoint: Path, engine: str) -> None:
             f"{checkpoint} holds {saved}'s optimizer state, which {engine} cannot read. "
             "Start the run with the launcher, or without one, as it was first started."
         )
-
-
-def saved_plan(checkpoint: Path, recipe: Recipe, record: RunRecord) -> dict[str, Any] | None:
-    """The plan that the checkpoint was trained with, unless it no longer applies."""
-    from hf_ext.step.plan import Plan
-
-    earlier = OutputFolder(checkpoint)
-    if not earlier.run.exists():
-        return None
-    settings, saved = earlier.read_recipe(), earlier.read_run()
-    changed = sorted(key for key in PLAN_KEYS if settings.get(key) != recipe.settings.get(key))
-    changed += [f"the {key}" for key in ("devices", "precision") if saved.hardware.get(key) != record.hardware[key]]
-    changed += ["hf_ext"] if set(saved.plan or ()) - {field.name for field in fields(Plan)} else []
-    if changed and saved.plan:
-        say(f"Planning the step again, because {' and '.join(changed)} changed.")
-    return None if changed else saved.plan
 
 
 def _shown(value: Any) -> str:

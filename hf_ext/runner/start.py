@@ -25,7 +25,7 @@ from hf_ext.recipe import Recipe
 from hf_ext.runner.origins import refuse_other_adapter
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.prepare import settle_steps, step_batches
-from hf_ext.runner.resume import contents, refuse_other_engine, refuse_other_stage, saved_plan
+from hf_ext.runner.resume import contents, refuse_other_engine, refuse_other_stage
 from hf_ext.runner.signals import Signals
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.runner.trainer import RunTrainer
@@ -109,7 +109,6 @@ def build_trainer(
     direct_trackers(trainer, recipe, claim)
     if claim.checkpoint:
         refuse_other_adapter(claim.checkpoint, model)
-        trainer.saved_plan = saved_plan(claim.checkpoint, recipe, claim.record)
     return trainer
 
 

@@ -17,6 +17,7 @@ from hf_ext.ranks import gather_numbers
 from hf_ext.recipe import Recipe
 from hf_ext.runner.divergence import DivergenceGuard, LastGood, check_weights
 from hf_ext.runner.ownership import Claim
+from hf_ext.runner.plans import saved_plan
 from hf_ext.runner.progress import Progress
 from hf_ext.runner.signals import Signals, Stopped
 from hf_ext.trainer import Trainer
@@ -33,6 +34,8 @@ class RunTrainer(Trainer):
     ) -> None:
         super().__init__(train_dataset=batches.dataset, eval_dataset=held_out or None, **kwargs)
         self.recipe, self.claim, self.batches, self.held_out = recipe, claim, batches, held_out
+        if claim.checkpoint:
+            self.saved_plan = saved_plan(claim.checkpoint, recipe, claim.record)
         self.guard = DivergenceGuard()
         self.signals = signals
         self.wants_bar = not recipe.training.get("disable_tqdm")
