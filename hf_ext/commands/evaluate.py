@@ -45,6 +45,8 @@ def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_ke
     if data_keys and "dataset" not in data_keys:
         raise UserError(f"--{min(data_keys)} describes new data, so it needs --dataset.")
     tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=start.trust_remote_code)
+    own = load_tokenizer(start)
+    tokenizer.eos_token = own.eos_token  # Texts end as they did in training; final/ has the end of a turn as EOS.
     sources = (
         _new_data(run, tokenizer, eval_subset, data_keys)
         if data_keys
@@ -58,7 +60,7 @@ def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_ke
     trained = _scores(_load_as_saved(run), args, sources)
     gc.collect()  # One model at a time.
     torch.cuda.empty_cache()
-    tokenizer.first_new_id = load_tokenizer(start).first_new_id  # The base has yet to learn the run's own tokens.
+    tokenizer.first_new_id = own.first_new_id  # The base has yet to learn the run's own tokens.
     base = _scores(load_model(start, tokenizer, args), args, sources)
     if as_json:
         both = {name: {"base": asdict(base[name]), "trained": asdict(trained[name])} for name in sources}

@@ -14,7 +14,7 @@ from hf_ext.errors import UserError
 from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
 from hf_ext.model.sharded import as_if_unsharded
-from hf_ext.model.vocabulary import token_tables
+from hf_ext.model.vocabulary import token_tables, without_spare_copies
 from hf_ext.recipe.arguments import ModelArguments
 
 
@@ -112,7 +112,8 @@ def _load_saved_weights(adapted: Any, model: ModelArguments, name: str) -> None:
     except (RuntimeError, KeyError) as error:
         raise UserError(f"{unsuited}. {' '.join(str(error).split())[:300]}") from error
     # PEFT only warns, and an adapter that is partly random or partly dropped would train without complaint.
-    if odd := [key for key in result.missing_keys if key in trained and "lora_" in key] + result.unexpected_keys:
+    missing = [key for key in result.missing_keys if key in trained and "lora_" in key]
+    if odd := missing + without_spare_copies(result.unexpected_keys):
         raise UserError(f"{unsuited}: only one of them has {odd[0]}. Name the adapter's own base model.")
 
 

@@ -276,8 +276,6 @@ def test_a_grown_vocabulary_loads_everywhere(tmp_path, chat_file, tied, keys):
         return
     stock = peft.AutoPeftModelForCausalLM.from_pretrained(run.final, dtype=torch.float32)
     torch.testing.assert_close(logits_of(stock, tokenizer), expected)
-    if keys:
-        return
     onward = ModelArguments(model_name_or_path=str(base), adapter_name_or_path=str(run.final), finetune_type="lora")
     args = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
     torch.testing.assert_close(logits_of(load_model(onward, load_tokenizer(onward), args).eval(), tokenizer), expected)
