@@ -1,6 +1,7 @@
 """The `hf-ext` command. A subcommand imports what it needs once it is chosen, so that --help answers at once."""
 
 import argparse
+import os
 import shutil
 import sys
 import textwrap
@@ -64,6 +65,7 @@ def recipes(name: str | None) -> None:
 
 
 def _run_with_libraries(command: str, options: dict) -> None:
+    from hf_ext.outputs.folder import OutputFolder
     from hf_ext.runner.quiet import importing, quiet_libraries
 
     module, function = {
@@ -73,6 +75,9 @@ def _run_with_libraries(command: str, options: dict) -> None:
         "merge": ("commands.merge", "merge"),
         "push": ("outputs.hub", "push"),
     }[command]
+    if "moved_base" in options:
+        base = options.pop("moved_base")
+        options["run"] = OutputFolder(options.pop("output_dir"), base and os.path.expanduser(base))
     with importing():
         action = getattr(import_module(f"hf_ext.{module}"), function)
     with quiet_libraries():
@@ -94,6 +99,9 @@ def _parser() -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=about, description=description, usage=usage, allow_abbrev=False)
         if folder:
             own.add_argument("output_dir", metavar="OUTPUT_DIR", type=_run_folder, help="a finished run's folder")
+            own.add_argument(
+                "--model_name_or_path", dest="moved_base", metavar="DIR", help="its base, if that has moved"
+            )
         return own.add_argument
 
     command("run", "train from a recipe")

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,7 @@ from hf_ext.outputs.trained import load_trained, load_whole, model_arguments
 Message = dict[str, str]
 
 
-def chat(output_dir: Path, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float) -> None:
-    run = OutputFolder(output_dir)
+def chat(run: OutputFolder, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float) -> None:
     templated = run.read_run().data["template"] is not None
     if system and not templated:
         raise UserError(f"{run.path} was trained on plain text, which has no system message. Leave out --system.")
@@ -48,7 +46,7 @@ def chat(output_dir: Path, prompt: str | None, system: str | None, max_new_token
 def _load(run: OutputFolder) -> tuple[Any, Any]:
     """The merged model if there is one: it is what ships, and it answers faster than an adapter on a 4-bit base."""
     if not run.has_merged():
-        return load_trained(run.path)
+        return load_trained(run)
     arguments = model_arguments(run)
     tokenizer = AutoTokenizer.from_pretrained(run.merged, trust_remote_code=arguments.trust_remote_code)
     return load_whole(run.merged, arguments), tokenizer

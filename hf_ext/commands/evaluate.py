@@ -3,7 +3,6 @@
 import gc
 import json
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,12 +37,12 @@ class Score:
     accuracy: float
 
 
-def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_keys: Any) -> None:
-    run = OutputFolder(output_dir)
+def evaluate(run: OutputFolder, as_json: bool, eval_subset: int | None, **data_keys: Any) -> None:
     start = replace(model_arguments(run), adapter_name_or_path=None)
     data_keys = {key: value for key, value in data_keys.items() if value is not None}
     if data_keys and "dataset" not in data_keys:
         raise UserError(f"--{min(data_keys)} describes new data, so it needs --dataset.")
+    require_same_base(run)
     tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=start.trust_remote_code)
     own = load_tokenizer(start)
     tokenizer.eos_token = own.eos_token  # Texts end as they did in training; final/ has the end of a turn as EOS.
@@ -55,7 +54,6 @@ def evaluate(output_dir: Path, as_json: bool, eval_subset: int | None, **data_ke
     if not all(map(len, sources.values())):
         raise UserError(f"{run.path} has no held-out rows to score. Name some data with --dataset.")
 
-    require_same_base(run)
     args = _arguments(run)
     trained = _scores(_load_as_saved(run), args, sources)
     gc.collect()  # One model at a time.
@@ -108,7 +106,7 @@ def _arguments(run: OutputFolder) -> Any:
 
 def _load_as_saved(run: OutputFolder) -> Any:
     """On a 16-bit base, PEFT rounds the whole modules, token rows and biases that an adapter has trained."""
-    model = load_trained(run.path)[0]
+    model = load_trained(run)[0]
     if isinstance(model, PeftModel):
         saved = {tensor.data_ptr() for tensor in get_peft_model_state_dict(model, save_embedding_layers=False).values()}
         owners = [m for m in model.modules() if any(p.data_ptr() in saved for p in m.parameters(recurse=False))]

@@ -8,11 +8,10 @@ from hf_ext.outputs import merge as merging
 from hf_ext.outputs.folder import OutputFolder
 
 
-def merge(output_dir: Path, base: str | None) -> Path:
-    run = OutputFolder(output_dir)
+def merge(run: OutputFolder, base: str | None) -> Path:
     run.read_run()  # A folder that is no run's gets no lock file.
     with ExitStack() as held:
         if not run.try_lock(held):
             raise UserError(f"A run or another merge is using {run.path}. Wait for it to end.")
         run.take_stock()
-        return merging.merge(output_dir, base)
+        return merging.merge(run, base)

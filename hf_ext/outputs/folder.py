@@ -52,15 +52,21 @@ class RunRecord:
     def commits(self) -> dict[str, str]:
         return self.other_commits | ({"model_name_or_path": self.base_commit} if self.base_commit else {})
 
+    def has_data(self, fingerprint: str, summary: dict[str, Any]) -> bool:
+        """A stream is known by its first rows here, and by the rows that were trained once it is read again."""
+        heads = self.data.get("stream_head"), summary.get("stream_head")
+        return heads[0] == heads[1] if all(heads) else self.data_fingerprint == fingerprint
+
     def at_commits(self, commits: dict[str, str]) -> "RunRecord":
         others = dict(commits)
         return replace(self, base_commit=others.pop("model_name_or_path", None), other_commits=others)
 
 
 class OutputFolder:
-    def __init__(self, path: str | os.PathLike[str], base: str | None = None) -> None:
+    def __init__(self, path: "str | os.PathLike[str] | OutputFolder", base: str | None = None) -> None:
         """`base` is where the run's base model lies now, if the user has said so."""
-        self.path, self.base = Path(path), base
+        self.path: Path = path.path if isinstance(path, OutputFolder) else Path(path)
+        self.base: str | None = path.base if isinstance(path, OutputFolder) else base
         self.recipe = self.path / "recipe.json"
         self.run = self.path / "run.json"
         self.metrics = self.path / "metrics.json"

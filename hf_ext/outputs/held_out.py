@@ -1,6 +1,7 @@
 """Score a model on a finished run's held-out rows, in one process and without a Trainer."""
 
 from contextlib import nullcontext
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 from hf_ext.console import say
 from hf_ext.data import prepare_data
 from hf_ext.errors import RunError
+from hf_ext.model.identity import at_commits
 from hf_ext.model.pretrained import load_tokenizer
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe import load_recipe
+from hf_ext.recipe.layers import Layer
 from hf_ext.step.examples import Example, Unsupported
 from hf_ext.step.fast_step import score, score_unflattened
 from hf_ext.step.flat_model import FlatModel
@@ -26,10 +29,10 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
         return []
     record = run.read_run()
     try:
-        recipe = load_recipe([str(run.recipe)])
+        recipe = load_recipe([], lambda flags: [Layer(str(run.recipe), None, run.read_recipe()), *flags])
         data = prepare_data(
             recipe.data,
-            load_tokenizer(recipe.model),
+            load_tokenizer(at_commits(recipe.model, record.commits)),
             max_length=record.data["max_length"],
             seed=recipe.data_seed,
             cache_dir=recipe.model.cache_dir,
@@ -37,7 +40,7 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
     except RunError as error:
         say(f"The held-out loss is not measured, since the run's data cannot be read. {error}")
         return []
-    if data.fingerprint != record.data_fingerprint:
+    if not record.has_data(data.fingerprint, asdict(data.summary)):
         say("The held-out loss is not measured, since the data, or the way it is prepared, has changed.")
         return []
     return [row for source in data.eval.values() for row in source]

@@ -25,7 +25,7 @@ from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.held_out import held_out_rows, mean_loss
 from hf_ext.outputs.merge_check import MergeCheck, sample_answers
 from hf_ext.outputs.owned import replacing_folder
-from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments
+from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments, require_same_base
 from hf_ext.outputs.weights import stored_tensors, write_weights
 from hf_ext.recipe.arguments import ModelArguments
 from hf_ext.step.budget import MB
@@ -41,7 +41,7 @@ class _Lost(RunError):
     pass
 
 
-def merge(output_dir: str | Path, base: str | None = None) -> Path:
+def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Path:
     """Write `merged/` and add `merged_eval_loss` to metrics.json. `base` overrides the recipe's `merge_base`.
 
     One process calls this, once training is over.
@@ -53,6 +53,7 @@ def merge(output_dir: str | Path, base: str | None = None) -> Path:
         raise UserError(f"{run.path} has no adapter to merge: {run.final} is already a whole model.")
     if base not in ("dequantized", "original"):
         raise UserError(f'merge_base is "{base}". It must be "dequantized" or "original".')
+    require_same_base(run)
     config = load_config(arguments)
     stored_as = getattr(config, "quantization_config", {}).get("quant_method")
     if stored_as not in (None, "bitsandbytes"):

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_ext.errors import RunError, UserError
-from hf_ext.model.identity import at_commit, local_weights
+from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.model.origin import note_origin
 from hf_ext.model.precision import NAMES
 from hf_ext.model.pretrained import load_config, load_weights
@@ -20,13 +20,14 @@ from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.arguments import ModelArguments
 
 
-def load_trained(output_dir: str | Path) -> tuple[Any, Any]:
+def load_trained(output_dir: str | Path | OutputFolder) -> tuple[Any, Any]:
     """The model in `final/` and its tokenizer, ready to evaluate. An adapter gets the base that it was trained on."""
     run = OutputFolder(output_dir)
     model = model_arguments(run)
     tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=model.trust_remote_code)
     if model.finetune_type == "full":
         return load_whole(run.final, model), tokenizer
+    require_same_base(run)
     return load_adapted(run, tokenizer, **as_trained(run)), tokenizer
 
 
@@ -35,7 +36,7 @@ def model_arguments(run: OutputFolder) -> ModelArguments:
     settings = run.read_recipe()
     run.require_final()
     model = ModelArguments(**{key.name: settings[key.name] for key in fields(ModelArguments) if key.name in settings})
-    return at_commit(model, run.read_run().base_commit)
+    return at_commits(model, run.read_run().commits)
 
 
 def as_trained(run: OutputFolder) -> dict[str, Any]:
@@ -51,7 +52,6 @@ def as_trained(run: OutputFolder) -> dict[str, Any]:
 def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     """The run's adapter on its base, which is loaded with `from_pretrained`'s `options`."""
     import_bitsandbytes_offline()
-    require_same_base(run)
     base = load_weights(model_arguments(run), **options)
     keep_4bit_trainable(base)
     extend_vocabulary(base, tokenizer)
@@ -85,9 +85,15 @@ def load_whole(folder: Path, model: ModelArguments, **placement: Any) -> Any:
 def require_same_base(run: OutputFolder) -> None:
     model = model_arguments(run)
     then, now = (found.get("model_name_or_path") for found in (run.read_run().local_weights, local_weights(model)))
+    if then and not now and not run.base:
+        raise UserError(
+            f"The base of {run.path} is no longer in {model.model_name_or_path}. "
+            "Name its new place with --model_name_or_path."
+        )
     if then and now and then != now:
         raise UserError(
-            f"The weights in {model.model_name_or_path} are not those that {run.final} was trained on. Put those back. "
+            f"The weights in {model.model_name_or_path} are not those that {run.final} was trained on. Put those "
+            "back, or name their place with --model_name_or_path. "
             f"If they were only saved in another format, delete local_weights from {run.run}."
         )
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
@@ -128,6 +129,8 @@ def _round_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any)
 def _weights_to_replace(model: nn.Module, rounded_to: torch.dtype | None) -> dict[nn.Module, list[Any]]:
     """Those to round, and those that FSDP would gather in 16 bits, by the module during whose call they are read."""
     found = defaultdict(list)
+    # PEFT puts its own value in the place of a weight that it adapts directly, as with fused experts.
+    adapted = {id(module.get_param()) for module in model.modules() if isinstance(module, ParamWrapper)}
 
     def visit(module: nn.Module, unit: nn.Module, rounds: bool) -> None:
         own = dict(module.named_parameters(recurse=False))
@@ -137,7 +140,7 @@ def _weights_to_replace(model: nn.Module, rounded_to: torch.dtype | None) -> dic
         ):
             unit = module
         for name, weight in own.items():
-            if weight.dtype == torch.float32 and (rounds or isinstance(weight, DTensor)):
+            if weight.dtype == torch.float32 and (rounds or isinstance(weight, DTensor)) and id(weight) not in adapted:
                 found[unit].append((module, name, weight, rounds))
         for name, child in module.named_children():
             visit(child, unit, rounds and not name.startswith("lora_"))  # PEFT loads those in fp32
