@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from hf_ext.step.examples import Example
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.loss import CORRECT, LOSS
-from hf_ext.step.microbatch import MicroBatch, flatten
-from hf_ext.step.plan import plan_step
+from hf_ext.step.microbatch import TILE, MicroBatch, flatten
+from hf_ext.step.plan import plan_step, row_tokens
 
 
 class ExampleLoss(NamedTuple):
@@ -33,11 +33,14 @@ def train_step(flat: FlatModel, wrapped: nn.Module, accelerator: Accelerator, ex
     options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
     totals = torch.zeros(3, device=flat.device)
     with flat.flat():
-        for _, batch, last in _micro_batches(flat, accelerator, examples):
+        for _, batch, largest, last in _micro_batches(flat, accelerator, examples):
             # DeepSpeed steps its optimizer inside the backward pass that is marked as the last.
             accelerator.sync_gradients = last
             deferred = not last and isinstance(wrapped, nn.parallel.DistributedDataParallel)
-            with wrapped.no_sync() if deferred else nullcontext(), flat.run(batch, wrapped) as (loss, statistics, _):
+            with (
+                wrapped.no_sync() if deferred else nullcontext(),
+                flat.run(batch, wrapped, largest) as (loss, statistics, _),
+            ):
                 accelerator.backward(loss * weight, **options)
             totals += statistics.sum(1)
     return totals
@@ -48,7 +51,7 @@ def score(flat: FlatModel, accelerator: Accelerator, examples: Sequence[Example]
     """For this rank's share of `examples`, by index, the sums of the loss's statistics."""
     indices, results = [], []
     with flat.flat():
-        for chosen, batch, _ in _micro_batches(flat, accelerator, examples):
+        for chosen, batch, _, _ in _micro_batches(flat, accelerator, examples):
             with flat.run(batch) as (_, statistics, _):
                 indices += chosen
                 results.append(statistics)
@@ -78,14 +81,17 @@ def score_unflattened(model: nn.Module, accelerator: Accelerator, examples: Sequ
 
 def _micro_batches(
     flat: FlatModel, accelerator: Accelerator, examples: Sequence[Example]
-) -> Iterator[tuple[list[int], MicroBatch, bool]]:
-    """This rank's micro-batches, each with its examples' indices and whether it is the last."""
+) -> Iterator[tuple[list[int], MicroBatch, int, bool]]:
+    """This rank's micro-batches, each with its examples' indices, the most tokens of any rank, and if it is last."""
     # Noise differs from example to example, and its scale depends on each one's whole length.
     noisy = flat.adds_noise()
     share = flat.plan.share_prefixes and not noisy
     indices = [index for index, example in enumerate(examples) if example.labelled]
     used = [examples[index] if noisy else examples[index].trimmed() for index in indices]
-    ranks = plan_step([example.ids for example in used], flat.plan.token_budget, accelerator.num_processes, share)
-    mine = ranks[accelerator.process_index]
-    for number, part in enumerate(mine, 1):
-        yield [indices[i] for i in part], flatten([used[i] for i in part], flat.device, share), number == len(mine)
+    rows = [example.ids for example in used]
+    ranks = plan_step(rows, flat.plan.token_budget, accelerator.num_processes, share)
+    for number, parts in enumerate(zip(*ranks, strict=True), 1):
+        largest = -(-max(row_tokens(rows, part, share) for part in parts) // TILE) * TILE
+        mine = parts[accelerator.process_index]
+        batch = flatten([used[i] for i in mine], flat.device, share)
+        yield [indices[i] for i in mine], batch, largest, number == len(ranks[0])

@@ -33,7 +33,7 @@ class FlatModel:
         self.dtype = dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
         self.lora = FusedLora(model)
         self.plan = Plan()
-        self._compiling = False
+        self._compiling = self._user_checkpoints = False
         self._checkpointed = 0
         self._batch: MicroBatch
         self._adapted = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
@@ -90,6 +90,7 @@ class FlatModel:
         """Hold this around the forward and backward passes of a step."""
         # Compiling again for evaluation would take longer than it saves.
         self._compiling = self.plan.compile and torch.is_grad_enabled()
+        self._user_checkpoints = any(layer.gradient_checkpointing for layer in self.parts.layers)
         forwards: dict[nn.Module, Callable[..., Any]] = {self.model: self._forward, self.parts.head: self._head}
         if self.plan.fused_lora:
             forwards |= self.lora.forwards
@@ -103,11 +104,16 @@ class FlatModel:
 
     @contextmanager
     def run(
-        self, batch: MicroBatch, wrapped: nn.Module | None = None
+        self, batch: MicroBatch, wrapped: nn.Module | None = None, largest: int = 0
     ) -> Iterator[tuple[Tensor, Tensor, attention.Row]]:
-        """Yield the summed loss and each label's statistics. Run the backward pass before leaving."""
-        tokens = batch.input_ids.shape[1]
-        self._batch, self._checkpointed = batch, self.plan.layers_to_checkpoint(len(self.parts.layers), tokens)
+        """Yield the summed loss and each label's statistics. Run the backward pass before leaving.
+
+        `largest` is the most tokens that any rank has now. ZeRO-3 gathers a checkpointed layer's weights once more,
+        so all ranks must checkpoint the same layers.
+        """
+        self._batch, tokens = batch, batch.input_ids.shape[1]
+        planned = self.plan.layers_to_checkpoint(len(self.parts.layers), max(tokens, largest))
+        self._checkpointed = 0 if self._user_checkpoints else planned
         if self.plan.fused_lora and (keys := self.lora.draw(tokens, self._compiling)) is not None and self._compiling:
             vary(keys, 0, self.plan.token_budget)
         keep = self.plan.keep_attention and torch.is_grad_enabled() and tokens <= self.plan.worst_tokens

@@ -68,6 +68,11 @@ def plan_step(rows: Sequence[np.ndarray], budget: int, ranks: int = 1, share: bo
     return [run.split(count) for run in runs]
 
 
+def row_tokens(rows: Sequence[np.ndarray], part: list[int], share: bool) -> int:
+    """The tokens of a micro-batch that `plan_step` has made."""
+    return sum(_Run(rows, part, share).costs)
+
+
 def shared_prefix_share(steps: Sequence[Sequence[Sequence[int]]]) -> float:
     """The share of these steps' tokens that sharing prefixes saves. A step is a list of rows of ids."""
     total = computed = 0
@@ -87,7 +92,7 @@ def _deal(rows: Sequence[np.ndarray], order: list[int], ranks: int, share: bool)
         spread[rank].append(place)
         loads[rank] += len(rows[order[place]])
     choices = [[order[place] for place in sorted(places)] for places in spread], _Run(rows, order, share).split(ranks)
-    return min(choices, key=lambda dealt: max(sum(_Run(rows, part, share).costs) for part in dealt))
+    return min(choices, key=lambda dealt: max(row_tokens(rows, part, share) for part in dealt))
 
 
 class _Run:
