@@ -17,9 +17,8 @@ from hf_ext.engines.launch import refuse_lone_ranks
 from hf_ext.engines.zero import deepspeed_file
 from hf_ext.errors import UserError
 from hf_ext.launcher import is_launched
+from hf_ext.network import LONGEST_PREPARATION, meeting_store, name_gloo_interface
 from hf_ext.ranks import gather
-
-LONGEST_PREPARATION = timedelta(days=1)
 
 
 def find_device(training: Mapping[str, Any]) -> torch.device:
@@ -51,11 +50,12 @@ def join_ranks(training: Mapping[str, Any]) -> None:
         if training.get("fsdp") and backend != "gloo":
             # FSDP's offloaded shards and full state dicts are CPU tensors.
             backend = f"{device.type}:{backend},cpu:gloo"
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=LONGEST_PREPARATION))
-    store = dist.PrefixStore(f"hf_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, rank, ranks = meeting_store(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store.set(f"prepared/{rank}", "yes")
     store.wait([f"prepared/{other}" for other in range(ranks)], LONGEST_PREPARATION)
     timeout = timedelta(seconds=training.get("ddp_timeout", 1800))
+    store.set_timeout(timeout)
+    name_gloo_interface(store, rank, ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 

@@ -112,6 +112,21 @@ class LastGood:
         return next((path for path in paths if path.is_dir()), None)
 
 
+def skip_bad_steps(engine: Any) -> None:
+    """DeepSpeed updates inside the backward pass, before the guard has its say, and does not always look first."""
+    if hasattr(engine.optimizer, "check_grad_overflow"):  # ZeRO-1 and ZeRO-2
+        engine.optimizer.check_grad_overflow = True
+    elif engine.optimizer is engine.basic_optimizer:  # no ZeRO, in fp32
+        engine.optimizer.register_step_pre_hook(_drop_bad_gradient)
+
+
+def _drop_bad_gradient(optimizer: Any, *_: Any) -> None:
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    optimizer.overflow = not torch.nn.utils.get_total_norm(grads).isfinite()
+    if optimizer.overflow:
+        optimizer.zero_grad(set_to_none=True)
+
+
 def check_weights(model: Any, step: int) -> None:
     """A finite gradient can still overflow a weight, so this comes before every save."""
     # Under ZeRO-3 and FSDP each rank looks at its own shards.

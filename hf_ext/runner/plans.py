@@ -1,25 +1,60 @@
 """The plan that a launch takes over from an earlier one."""
 
-from dataclasses import fields
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from hf_ext.console import say
+from hf_ext.errors import UserError
 from hf_ext.outputs.folder import OutputFolder, RunRecord
+from hf_ext.ranks import is_first
 from hf_ext.recipe import Recipe
-from hf_ext.runner.resume import PLAN_KEYS
+from hf_ext.runner.ownership import Claim
+from hf_ext.runner.resume import PLAN_KEYS, changed_settings
 from hf_ext.step.plan import Plan
+from hf_ext.step.planner import Planner
+
+Launch = tuple[dict[str, Any], RunRecord]  # its recipe.json and run.json
 
 
-def saved_plan(checkpoint: Path, recipe: Recipe, record: RunRecord) -> dict[str, Any] | None:
-    """The plan that the checkpoint was trained with, unless it no longer applies."""
-    earlier = OutputFolder(checkpoint)
-    if not earlier.run.exists():
-        return None
-    settings, saved = earlier.read_recipe(), earlier.read_run()
+def launch_in(path: Path) -> Launch | None:
+    """What a folder or a checkpoint records, if it is from a recipe."""
+    folder = OutputFolder(path)
+    return (folder.read_recipe(), folder.read_run()) if folder.run.exists() else None
+
+
+def smaller_plans(recipe: Recipe) -> dict[Path, Launch]:
+    """By folder, the unfinished runs of this recipe that have run out of memory."""
+    named, found = recipe.training.get("output_dir"), dict[Path, Launch]()
+    for path in [Path(named)] if named else Path("outputs").glob("*"):
+        with suppress(UserError, OSError):  # It is not a run's, or is in a format that this version cannot read.
+            record = OutputFolder(path).read_run()
+            if (record.plan or {}).get("after_failure") and not record.trained:
+                settings = OutputFolder(path).read_recipe()
+                found |= {} if changed_settings(settings, recipe) else {path: (settings, record)}
+    return found
+
+
+def saved_plan(earlier: Launch, recipe: Recipe, record: RunRecord) -> dict[str, Any] | None:
+    """The earlier launch's plan, unless it no longer applies."""
+    settings, saved = earlier
     changed = sorted(key for key in PLAN_KEYS if settings.get(key) != recipe.settings.get(key))
     changed += [f"the {key}" for key in ("devices", "precision") if saved.hardware.get(key) != record.hardware[key]]
     changed += ["hf_ext"] if set(saved.plan or ()) - {field.name for field in fields(Plan)} else []
     if changed and saved.plan:
         say(f"Planning the step again, because {' and '.join(changed)} changed.")
     return None if changed else saved.plan
+
+
+def leave_smaller_plan(planner: Planner | None, longest: int, claim: Claim) -> str:
+    """On a rank that is out of memory and cannot count on the others: write the next launch's plan. Returns advice."""
+    if planner is None:
+        return "Lower per_device_train_batch_size or max_length, or set activation_checkpointing to true."
+    plan, folder = replace(planner.smaller(longest, 1 / 2), after_failure=True), claim.folder
+    if claim.earlier_run or not folder.run.exists():
+        why = "still holds the run that is to be overwritten" if claim.earlier_run else "is not on this node"
+        return f"No smaller plan could be kept, because {folder.path} {why}. Choose another output_dir."
+    if is_first("smaller_plan"):
+        folder.update_run(plan=asdict(plan))
+    return f"Run the same command again: it will use {plan.describe()}."

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,15 @@ from hf_ext.console import say
 from hf_ext.errors import RunError
 from hf_ext.outputs.checkpoints import Checkpoint, surplus
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.ranks import gather_numbers
+from hf_ext.ranks import Stranded, from_rank_zero, gather, gather_numbers
 from hf_ext.recipe import Recipe
-from hf_ext.runner.divergence import DivergenceGuard, LastGood, check_weights
+from hf_ext.runner.divergence import DivergenceGuard, LastGood, check_weights, skip_bad_steps
 from hf_ext.runner.ownership import Claim
-from hf_ext.runner.plans import saved_plan
+from hf_ext.runner.plans import Launch, launch_in, leave_smaller_plan, saved_plan
 from hf_ext.runner.progress import Progress
 from hf_ext.runner.signals import Signals, Stopped
+from hf_ext.step.fast_step import contagious
+from hf_ext.step.trial import is_out_of_memory
 from hf_ext.trainer import Trainer
 
 SAVE_SECONDS = 15 * 60
@@ -34,8 +38,6 @@ class RunTrainer(Trainer):
     ) -> None:
         super().__init__(train_dataset=batches.dataset, eval_dataset=held_out or None, **kwargs)
         self.recipe, self.claim, self.batches, self.held_out = recipe, claim, batches, held_out
-        if claim.checkpoint:
-            self.saved_plan = saved_plan(claim.checkpoint, recipe, claim.record)
         self.guard = DivergenceGuard()
         self.signals = signals
         self.wants_bar = not recipe.training.get("disable_tqdm")
@@ -64,6 +66,29 @@ class RunTrainer(Trainer):
         origin = [self.claim.checkpoint.parent] if self.claim.checkpoint else []
         return LastGood(self.run_state, [self.claim.folder.path, *origin])
 
+    # ---- Memory ----
+
+    def take_over_plan(self, smaller: Launch | None) -> None:
+        """Follow the plan that a launch left when it ran out of memory, or else the checkpoint's."""
+        if earlier := smaller or (self.claim.checkpoint and launch_in(self.claim.checkpoint)):
+            self.saved_plan = saved_plan(earlier, self.recipe, self.claim.record)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._outliving_full_memory():
+            return super().train(*args, **kwargs)
+
+    @contextmanager
+    def _outliving_full_memory(self) -> Iterator[None]:
+        """For where a step cannot be repeated: inside an engine, the optimizer or an evaluation."""
+        try:
+            yield
+        except (Exception, Stranded) as error:
+            if not is_out_of_memory(error.__cause__ if isinstance(error, Stranded) else error):
+                raise
+            longest = max((len(example.ids) for example in self._examples or ()), default=0)
+            advice = leave_smaller_plan(self._planner, longest, self.claim)
+            raise RunError(f"Out of memory after {self.state.global_step:,} steps. {advice}") from None
+
     # ---- Data, optimizer and evaluation ----
 
     def get_train_dataloader(self) -> Any:
@@ -89,8 +114,15 @@ class RunTrainer(Trainer):
             return [name for name, _ in model.named_parameters()]
         return super().get_decay_parameter_names(model)
 
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        return contagious(result) if self.is_deepspeed_enabled and not return_outputs else result
+
     def measure_held_out(self) -> None:
-        self.losses = {name: self.example_losses(dataset) for name, dataset in self.held_out.items()}
+        with self._outliving_full_memory():
+            self.losses = {name: self.example_losses(dataset) for name, dataset in self.held_out.items()}
 
     def held_out_metrics(self) -> dict[str, float]:
         """The mean over trained tokens: of all sources together, and of each if there are several."""
@@ -125,8 +157,18 @@ class RunTrainer(Trainer):
 
     # ---- The end of a step ----
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        model, loader = super()._prepare_for_training(*args, **kwargs)
+        if self.is_deepspeed_enabled:
+            skip_bad_steps(model)
+        return model, loader
+
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
-        norm = self.guard.inspect(self, self._tr_loss, super()._get_grad_norm(model, grad_norm))
+        # After a step that they have skipped, some of DeepSpeed's optimizers give the norm of the one before.
+        skipped = self.is_deepspeed_enabled and getattr(model.optimizer, "overflow", False)
+        norm = self.guard.inspect(
+            self, self._tr_loss, math.inf if skipped else super()._get_grad_norm(model, grad_norm)
+        )
         seconds, tokens = time.monotonic() - self._step_began_at, self.tokens_trained - self._tokens_counted
         self._step_began_at += seconds
         self._tokens_counted += tokens
@@ -181,6 +223,7 @@ class RunTrainer(Trainer):
         if self.state.global_step != self._saved_step:
             self._save_checkpoint(self.model_wrapped, None)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        gather(None)  # The run may end next, and rank 0 must not be taken for stuck while it clears up.
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         check_weights(self.model, self.state.global_step)
@@ -233,7 +276,7 @@ class RunTrainer(Trainer):
         """By its step, not its recorded path: the folder may have been moved."""
         state = self.state
         places = (Checkpoint(folder / f"checkpoint-{state.best_global_step}") for folder in folders)
-        state.best_model_checkpoint = next((str(place.path) for place in places if place.damage() is None), None)
+        state.best_model_checkpoint = from_rank_zero(next((str(p.path) for p in places if p.damage() is None), None))
         if state.best_model_checkpoint is None:
             say(f"The best checkpoint, of step {state.best_global_step}, is lost. The best from here on will be kept.")
             state.best_global_step = state.best_metric = None
@@ -250,12 +293,17 @@ class RunTrainer(Trainer):
         super()._run_epoch(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        if Checkpoint(Path(checkpoint)).engine:
+        if not Checkpoint(Path(checkpoint)).engine:
+            step = self.state.global_step
+            say(f"{checkpoint} has no optimizer state, so that starts afresh. The schedule goes on from step {step}.")
+            self._advance_schedule(step)
+        elif self.is_fsdp_enabled and self.args.optim == "sgd":  # It has no state, which FSDP's loader cannot take.
+            scheduler: Any = self.lr_scheduler
+            scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt")))
+            for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+                group["lr"] = rate
+        else:
             super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        step = self.state.global_step
-        say(f"{checkpoint} has no optimizer state, so that starts afresh. The schedule goes on from step {step}.")
-        self._advance_schedule(step)
 
     def _load_scaler(self, checkpoint: str) -> None:
         if self.accelerator.scaler is not None:  # The checkpoint may come from a machine that needed fp16.

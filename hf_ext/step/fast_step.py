@@ -9,6 +9,8 @@ import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
+from hf_ext.attributes import replaced
+from hf_ext.ranks import gather
 from hf_ext.step.examples import Example
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.loss import CORRECT, LOSS
@@ -30,7 +32,8 @@ def train_step(flat: FlatModel, wrapped: nn.Module, accelerator: Accelerator, ex
     # Engines average the ranks' gradients.
     weight = accelerator.num_processes / max(1, sum(example.labelled for example in examples))
     # DeepSpeed would divide by its own count of micro-batches.
-    options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
+    deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+    options = {"scale_wrt_gas": False} if deepspeed else {}
     totals = torch.zeros(3, device=flat.device)
     with flat.flat():
         for _, batch, largest, last in _micro_batches(flat, accelerator, examples):
@@ -41,9 +44,26 @@ def train_step(flat: FlatModel, wrapped: nn.Module, accelerator: Accelerator, ex
                 wrapped.no_sync() if deferred else nullcontext(),
                 flat.run(batch, wrapped, largest) as (loss, statistics, _),
             ):
-                accelerator.backward(loss * weight, **options)
+                accelerator.backward((contagious(loss) if deepspeed else loss) * weight, **options)
             totals += statistics.sum(1)
     return totals
+
+
+def contagious(loss: Tensor) -> Tensor:
+    """`loss`, with a gradient that is finite only if it is. DeepSpeed looks at the gradient alone to skip a step."""
+    return loss * (1 + 0 * loss.detach())
+
+
+def average_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Have DDP reduce what passes through `ddp.module` have accumulated, by a pass that adds zero to each gradient.
+
+    Those passes hold no collective, so a rank can fail in one without leaving the others waiting.
+    """
+    used = [parameter for parameter in ddp.parameters() if parameter.grad is not None]
+    with replaced((ddp.module, "forward", lambda _: [parameter.view_as(parameter) for parameter in used])):
+        views = ddp(None)
+    zeros = {dtype: views[0].new_zeros((), dtype=dtype) for dtype in {view.dtype for view in views}}
+    torch.autograd.backward(views, [zeros[view.dtype].expand_as(view) for view in views])
 
 
 @torch.no_grad()
@@ -84,7 +104,7 @@ def _micro_batches(
 ) -> Iterator[tuple[list[int], MicroBatch, int, bool]]:
     """This rank's micro-batches, each with its examples' indices, the most tokens of any rank, and if it is last."""
     # Noise differs from example to example, and its scale depends on each one's whole length.
-    noisy = flat.adds_noise()
+    noisy = any(gather(flat.adds_noise())) if accelerator.num_processes > 1 else flat.adds_noise()
     share = flat.plan.share_prefixes and not noisy
     indices = [index for index, example in enumerate(examples) if example.labelled]
     used = [examples[index] if noisy else examples[index].trimmed() for index in indices]

@@ -27,6 +27,7 @@ class Plan:
     compile: bool = False
     estimated_MB: int = 0
     budget_MB: int = 0
+    after_failure: bool = False  # made for the next launch, by one that ran out of memory
 
     def layers_to_checkpoint(self, layers: int, tokens: int) -> int:
         if not self.checkpointed_layers:

@@ -10,13 +10,14 @@ import torch
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
 from hf_ext.kernel_caches import may_be_unbounded
+from hf_ext.ranks import in_lockstep
 from hf_ext.step.budget import MB, Watermark, held_bytes, keep_freed_memory
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.memory import Footprint, Workload
-from hf_ext.step.microbatch import flatten
 from hf_ext.step.plan import Plan
-from hf_ext.step.probe import BrokenGradient, Probe, made_up_examples, undisturbed
+from hf_ext.step.probe import BrokenGradient, Probe
+from hf_ext.step.trial import survives_worst_steps
 
 _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
 
@@ -63,10 +64,13 @@ class Planner:
             share_prefixes=True,
             compile=(saved.compile if saved else compile) and not self.work.sharded,
         )
+        # What a rank can fuse depends on its hooks, and what it has saved on its disk. Rank 0's word holds for all.
+        wanted, saved = self.gather((wanted, saved))[0]
         causal = self.flat.parts.causal
         if wanted.compile and causal.use_kernels and getattr(causal, "kernel_config", None) is None:
             causal.reset_kernels()  # the compiler fuses what the default Hub kernels do, and cannot see into them
-        probe = Probe(self.flat, gradients=training and not self.work.sharded)
+        with in_lockstep(self.work.sharded):
+            probe = Probe(self.flat, gradients=training and not self.work.sharded)
         # The probe has now read every weight, so the ones that are mapped from a file count too.
         held = max(self.gather(held_bytes(self.flat.device) - state_held))
         self.footprint.held = -(-held // (128 * MB)) * 128 * MB
@@ -75,6 +79,7 @@ class Planner:
             plan = replace(saved, budget_MB=plan.budget_MB)
         elif saved:
             say("The first launch's plan no longer fits this machine's memory, so the step is planned again.")
+        plan = self.gather(plan)[0]
         if not training:
             plan = replace(plan, keep_dequantized=False, pack_weights=False)
         if self._objection(probe, plan):
@@ -87,21 +92,26 @@ class Planner:
         if plan.estimated_MB * MB > self.budget and strict and (self.work.sharded or not self.work.gpu):
             raise self._refusal()
         if not self.work.sharded and strict and (self.work.gpu or plan.estimated_MB * MB > 0.6 * self.budget):
-            while not all(self.gather(self._survives_worst_step(state_held))):
+            ballast = max(0, self.footprint.gradients + self.footprint.optimizer - state_held)
+            while not all(self.gather(survives_worst_steps(self.flat, self.work, ballast))):
                 self.shrink()
 
     def shrink(self, longest: int = 0) -> None:
-        """After an out-of-memory error, follow a plan that takes a good deal less."""
+        """After an out-of-memory error, follow a plan that takes a good deal less. Every rank calls this."""
+        self.flat.follow(self.gather(self.smaller(longest, 1 / 3))[0])
+        if self.work.gpu:
+            torch.cuda.empty_cache()
+
+    def smaller(self, longest: int, share: float) -> Plan:
+        """A plan that gives up `share` of the memory that a plan has a say in, or as much as can be."""
         self.work = self.footprint.work = replace(self.work, longest=max(longest, self.work.longest))
         before = replace(self.flat.plan, worst_tokens=max(longest, self.flat.plan.worst_tokens))
         estimate = self.footprint.estimate(before)
         spare = estimate.activations + (self.footprint.dequantized if before.keep_dequantized else 0)
-        plan = self.footprint.choose(before, estimate.total - spare // 3)
+        plan = self.footprint.choose(before, estimate.total - int(spare * share))
         if self.footprint.estimate(plan).total >= estimate.total:
             raise self._refusal()
-        self.flat.follow(replace(plan, budget_MB=before.budget_MB))
-        if self.work.gpu:
-            torch.cuda.empty_cache()
+        return replace(plan, budget_MB=before.budget_MB)
 
     def _accepted(self, probe: Probe, wanted: Plan) -> Plan:
         plan = replace(wanted, fused_lora=False, pack_weights=False, share_prefixes=False, compile=False)
@@ -119,7 +129,8 @@ class Planner:
     def _objection(self, probe: Probe, plan: Plan) -> str | None:
         objection = broken = None
         try:
-            probe.check(plan)
+            with in_lockstep(self.work.sharded):
+                probe.check(plan)
         except BrokenGradient as error:
             broken = str(error)
         except Exception as error:  # whatever went wrong, a plainer step may still be right
@@ -128,27 +139,6 @@ class Planner:
         if refusal := next(filter(None, refusals), None):
             raise RunError(refusal)
         return next(filter(None, objections), None)
-
-    def _survives_worst_step(self, state_held: int) -> bool:
-        flat, footprint = self.flat, self.footprint
-        whole, rest = divmod(flat.plan.worst_tokens, self.work.longest)
-        batch = flatten(made_up_examples(flat, [self.work.longest] * whole + [rest] * (rest > 0)), flat.device)
-        trained = [p for p in flat.model.parameters() if p.requires_grad]
-        # The layers' own checkpointing is off in here, and the plan counts those layers in its stead.
-        try:
-            ballast = max(0, footprint.gradients + footprint.optimizer - state_held)
-            state = torch.zeros(ballast, dtype=torch.uint8, device=flat.device)
-            hooks = [p.register_hook(_forget) for p in trained]
-            try:
-                with undisturbed(flat), flat.flat(), flat.run(batch) as (loss, _, _):
-                    torch.autograd.grad(loss, trained, allow_unused=True)
-            finally:
-                for hook in hooks:
-                    hook.remove()
-            del state
-        except torch.OutOfMemoryError:
-            return False
-        return True
 
     def _refusal(self) -> UserError:
         def least(footprint: Footprint) -> int:
@@ -168,8 +158,3 @@ class Planner:
             f"A step with an example of {work.longest:,} tokens does not fit in {budget:,} MB: "
             f"it needs about {max(needed, budget + 1):,} MB. Try {', or '.join(fixes or ['a shorter max_length'])}."
         )
-
-
-def _forget(grad: torch.Tensor) -> torch.Tensor:
-    """Training adds each gradient to the accumulated one and frees it. The trial frees it too."""
-    return grad.new_zeros(()).expand_as(grad)

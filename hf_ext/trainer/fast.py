@@ -4,6 +4,7 @@ The loop counts its batches to find the end of a step, so their number must not 
 once, and the whole step runs in the call for the last.
 """
 
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -11,32 +12,45 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
+from accelerate import PartialState
 from accelerate.data_loader import DataLoaderShard
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from hf_ext import ranks
 from hf_ext.callbacks import NEFTuneCallback
 from hf_ext.console import say
 from hf_ext.errors import RunError
 from hf_ext.model.quantize import keep_4bit_trainable
 from hf_ext.step.budget import budget_bytes
 from hf_ext.step.examples import IGNORE, Example, Unsupported, unpack
-from hf_ext.step.fast_step import train_step
+from hf_ext.step.fast_step import average_gradients, train_step
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.loss import LOSS
 from hf_ext.step.plan import Plan
 from hf_ext.step.planner import Planner, compiling_repays, one_line
+from hf_ext.step.trial import is_out_of_memory
 from hf_ext.trainer import workload
 from hf_ext.trainer.compatibility import require_known_upstream
+from hf_ext.trainer.host_loading import HostLoading
 
 
 def gather(value: Any) -> list[Any]:
     """`value` from each of the trainer's ranks. The user's code may have a process group that is not the trainer's."""
-    return gather_object([value])
+    return ranks.gather(value) if PartialState().num_processes > 1 else [value]
 
 
-class FastTraining(transformers.Trainer):
+class _OutOfMemory(Unsupported):
+    pass
+
+
+def _setback(error: Exception) -> Exception:
+    """What all ranks are told of one's error. Whatever stopped the fast step, the stock one may run."""
+    if isinstance(error, RunError):
+        return error
+    return (_OutOfMemory if is_out_of_memory(error) else Unsupported)(one_line(error))
+
+
+class FastTraining(HostLoading):
     #: Why the stock step runs, if it does.
     stock_reason: str | None = None
     #: The fields of an earlier launch's plan, to follow again if it still fits.
@@ -102,30 +116,33 @@ class FastTraining(transformers.Trainer):
         """Plan for `steps` of training on `dataset`, or with none, for evaluating it."""
         self._release_weights()
         self._planner = None
+        try:
+            with ranks.together(_setback, gather):
+                planner = self._settled_planner(dataset, steps)
+            self._planner, self.stock_reason = planner, None
+        except Unsupported as error:
+            self._use_stock_step(str(error))
+
+    def _settled_planner(self, dataset: Any, steps: int) -> Planner:
         model: Any = getattr(self.model, "_orig_mod", self.model)
         keep_4bit_trainable(model)
-        try:
-            self._check_settings()
-            flat = FlatModel(model, self.args.device, workload.autocast_dtype(self))
-            if any(gather(flat.is_hooked())):
-                raise Unsupported("a hook on the model or its output head expects the whole batch")
-            context = getattr(flat.parts.config, "max_position_embeddings", None) or 2**20
-            # Ranks may hold different data, and must still come to one plan.
-            longest, mean, known = zip(*gather(workload.example_sizes(self, dataset, context)), strict=True)
-            work = workload.describe_work(self, flat, max(longest))
-            compile = workload.chosen(self.args, "torch_compile")
-            if compile is None:
-                compile = compiling_repays(steps * work.examples * max(mean), model.num_parameters(), steps, work.gpu)
-            state = [t for s in getattr(self.optimizer, "state", {}).values() for t in s.values() if torch.is_tensor(t)]
-            held = sum(t.nbytes for t in state if t.device.type == self.args.device.type) // work.weight_shards
-            planner = Planner(flat, work, budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None)), gather)
-            saved = Plan(**self.saved_plan) if self.saved_plan and steps else None
-            planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))
-            self._planner, self.stock_reason = planner, None
-        except RunError:
-            raise
-        except Exception as error:  # whatever stopped the fast step, the stock one may run
-            self._use_stock_step(one_line(error))
+        self._check_settings()
+        flat = FlatModel(model, self.args.device, workload.autocast_dtype(self))
+        if any(gather(flat.is_hooked())):
+            raise Unsupported("a hook on the model or its output head expects the whole batch")
+        context = getattr(flat.parts.config, "max_position_embeddings", None) or 2**20
+        # Ranks may hold different data, and must still come to one plan.
+        longest, mean, known = zip(*gather(workload.example_sizes(self, dataset, context)), strict=True)
+        work = workload.describe_work(self, flat, max(longest))
+        compile = workload.chosen(self.args, "torch_compile")
+        if compile is None:
+            compile = compiling_repays(steps * work.examples * max(mean), model.num_parameters(), steps, work.gpu)
+        state = [t for s in getattr(self.optimizer, "state", {}).values() for t in s.values() if torch.is_tensor(t)]
+        held = sum(t.nbytes for t in state if t.device.type == self.args.device.type) // work.weight_shards
+        planner = Planner(flat, work, budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None)), gather)
+        saved = Plan(**self.saved_plan) if self.saved_plan and steps else None
+        planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))
+        return planner
 
     def _use_stock_step(self, reason: str) -> None:
         if reason != self.stock_reason:
@@ -202,18 +219,25 @@ class FastTraining(transformers.Trainer):
 
     def _run_step(self, model: nn.Module, examples: list[Example]) -> Tensor | None:
         """The sums of the loss's statistics, or None if the stock step must take over."""
+        # DDP's static graph must see the real pass. An engine's buffers, and the other ranks, hold part of a step.
+        ddp = model if isinstance(model, nn.parallel.DistributedDataParallel) and not model.static_graph else None
+        repeatable = ddp or not (self.args.world_size > 1 or self.is_deepspeed_enabled)
         while planner := self._planner:
             if planner.watermark:
                 planner.watermark.check()
-            try:
+            if not repeatable:
                 return train_step(planner.flat, model, self.accelerator, examples)
-            except Exception as error:
-                # Other ranks, or DeepSpeed's buffers, may already hold part of this step.
-                if self.args.world_size > 1 or self.is_deepspeed_enabled:
-                    raise
-                full, reason = isinstance(error, torch.OutOfMemoryError), one_line(error)
-            # Outside the handler, where the traceback no longer holds the failed pass's tensors.
+            try:
+                with ranks.together(_setback, gather):
+                    totals = train_step(planner.flat, ddp.module if ddp else model, self.accelerator, examples)
+            except Unsupported as error:
+                full, reason = isinstance(error, _OutOfMemory), str(error)
+            else:
+                if ddp:
+                    average_gradients(ddp)
+                return totals
             model.zero_grad()
+            gc.collect()  # The errors' tracebacks hold the failed pass's tensors.
             if full:
                 planner.shrink(max(len(example.ids) for example in examples))
                 say(f"Out of memory, so this step is repeated with {planner.flat.plan.describe()}.")

@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_ext.errors import RunError
 from hf_ext.runner.divergence import MAX_SCALER_SKIPS, DivergenceGuard
-from tests.runner.faults import OverflowWeight, Poison, Signal
+from hf_ext.step import flat_model, loss
+from tests.runner.faults import Fault, OverflowWeight, Poison, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, weights
 
 
@@ -34,11 +35,42 @@ def test_bad_step_is_reported_and_changes_no_weight(base, straight, tmp_path, en
         assert_same_weights(tmp_path / "checkpoint-4", tmp_path / "checkpoint-3")
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "final").values())
     assert [math.isfinite(norm) for norm in logged(tmp_path, "grad_norm").values()] == [True, True, False, True]
-    assert [math.isfinite(loss) for loss in logged(tmp_path, "loss").values()] == [True, True, backward, True]
+    assert [math.isfinite(value) for value in logged(tmp_path, "loss").values()] == [True, True, backward, True]
     assert logged(tmp_path, "learning_rate")[4] == pytest.approx(3e-3 / 4)
     metrics = read(tmp_path / "metrics.json")
     assert metrics["skipped_steps"] == 1
     assert metrics["train_loss"] == pytest.approx(sum(logged(tmp_path, "loss")[step] for step in (1, 2, 4)) / 3)
+
+
+class InfiniteLoss(Fault):
+    """As when a label's logit is minus infinity: the gradient stays finite."""
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        def spoiled(*arguments):
+            total, statistics = loss.head_loss(*arguments)
+            return total + torch.inf, statistics + torch.inf
+
+        flat_model.head_loss = spoiled if state.global_step + 1 == self.step else loss.head_loss
+
+
+@pytest.mark.parametrize(
+    ("zero", "changes", "fault"),
+    [
+        ({"stage": 0}, {"max_grad_norm": 0}, Poison(2, 1, backward=True)),
+        ({"stage": 0}, {"bf16": True}, Poison(2, 1, backward=True)),
+        ({"stage": 1}, {"bf16": True}, Poison(2, 1, backward=True)),
+        ({"stage": 2}, {}, InfiniteLoss(2, 1)),
+    ],
+    ids=["zero0", "zero0-bf16", "zero1-bf16", "finite-gradient"],
+)
+def test_deepspeed_applies_no_bad_step_whatever_its_file_says(base, tmp_path, zero, changes, fault):
+    config = {"zero_optimization": zero, "bf16": {"check_grad_overflow": False}}
+    settings = base | changes | {"deepspeed": config, "output_dir": tmp_path, "eval_size": 0, "warmup_steps": 0}
+    output = run(settings | {"max_steps": 3, "save_steps": 1, "save_total_limit": 3}, fault, ranks=2).ok().output
+    assert output.count("was skipped") == output.count("Step 2 was skipped") == 1
+    assert_same_weights(tmp_path / "checkpoint-2", tmp_path / "checkpoint-1")
+    with pytest.raises(AssertionError):
+        assert_same_weights(tmp_path / "checkpoint-3", tmp_path / "checkpoint-2")
 
 
 def test_five_bad_steps_in_a_row_stop_the_run_and_are_logged_between_logging_steps(base, tmp_path):

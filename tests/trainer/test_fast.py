@@ -205,3 +205,16 @@ def test_neftune_is_scaled_for_each_example_and_stops_prefix_sharing(tmp_path):
     assert trainer.plan and len(noise) == 160
     bounds = [5 / (length * 64) ** 0.5 for length in (128, 32)]
     assert [noise.sort().values[127].item(), noise.max().item()] == pytest.approx(bounds, rel=0.01)
+
+
+def test_a_checkpoints_adapter_is_never_read_onto_the_first_gpu(tmp_path, monkeypatch):
+    changes = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    straight = train(hf_ext, with_lora(llama()), tmp_path, **changes)
+    resumed = build(hf_ext, with_lora(llama()), tmp_path, **changes)
+    # What PEFT infers on any rank of a machine with GPUs. Here, reading onto it fails.
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cuda:99")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(resumed.model.state_dict(), straight.model.state_dict())
+    resumed.state.best_model_checkpoint = str(tmp_path / "checkpoint-1")
+    resumed._load_best_model()
+    assert not all(map(torch.equal, resumed.model.parameters(), straight.model.parameters()))

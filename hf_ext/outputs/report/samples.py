@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from transformers import TrainerCallback
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from hf_ext.console import is_rank_zero, say
 from hf_ext.data import PreparedData
@@ -17,6 +18,7 @@ from hf_ext.data.order import collate
 from hf_ext.outputs.atomic import write_text
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.report.excerpts import spans
+from hf_ext.ranks import from_rank_zero, gather, in_lockstep, together
 
 PROMPTS = 3
 HIGHEST = 5
@@ -42,23 +44,25 @@ class Samples(TrainerCallback):
         self.before: list[dict[str, Any]] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        with never_fatal("sample answers"):
-            self.prompts = choose_prompts(self.data.eval, PROMPT_TOKENS_EACH * answer_budget(state.max_steps))
+        with _on_all_ranks("sample answers"):
+            prompts = choose_prompts(self.data.eval, PROMPT_TOKENS_EACH * answer_budget(state.max_steps))
+            # What is kept here decides later gathers, so all ranks keep it or none.
+            self.prompts = from_rank_zero(prompts)
             if state.global_step == 0:
-                self.before = self._answers()
+                self.before = from_rank_zero(self._answers())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Until now the folder may have been an earlier run's.
         if self.before is not None:
-            with never_fatal("sample answers"):
+            with _on_all_ranks("sample answers"):
                 self._save(before=self.before)
             self.before = None
 
     def finish(self, losses: Mapping[str, Sequence[Any]]) -> None:
         """Add the trained model's side. `losses` has trainer.example_losses() of each held-out source."""
-        with never_fatal("highest losses"):
+        with _on_all_ranks("highest losses"):
             self._save(highest_loss=self._highest(losses))
-        with never_fatal("sample answers"):
+        with _on_all_ranks("sample answers"):
             self._save(after=self._answers())
 
     def _highest(self, losses: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -90,7 +94,9 @@ class Samples(TrainerCallback):
             max(len(prompt.reference) for prompt in self.prompts) * 5 // 4 + FEWEST_TOKENS,
             self.data.summary.max_length - width,
         )
-        with evaluating(self.trainer.model), self.trainer.accelerator.autocast():
+        sharded = self.trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled()
+        gather(None)  # A rank that has failed by now says so here, while the others can still hear it.
+        with in_lockstep(sharded), evaluating(self.trainer.model), self.trainer.accelerator.autocast():
             output = self.trainer.model.generate(
                 **left_padded,
                 max_new_tokens=limit,
@@ -100,7 +106,7 @@ class Samples(TrainerCallback):
                 eos_token_id=stops or None,
                 pad_token_id=self.tokenizer.pad_token_id,
                 # Ranks that stopped at different tokens would leave the others waiting for their shards.
-                synced_gpus=self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled,
+                synced_gpus=sharded,
             )
         answers = [list(takewhile(lambda token: token not in stops, row)) for row in output[:, width:].tolist()]
         return [{"text": self.tokenizer.decode(answer), "cut": len(answer) == limit} for answer in answers]
@@ -167,4 +173,19 @@ def never_fatal(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        say(f"Could not write the {what} ({type(error).__name__}: {error}). The model is not affected.")
+        cause = error if isinstance(error, _Described) else _describe(error)
+        say(f"Could not write the {what} ({cause}). The model is not affected.")
+
+
+@contextmanager
+def _on_all_ranks(what: str) -> Iterator[None]:
+    with never_fatal(what), together(_describe):
+        yield
+
+
+class _Described(Exception):
+    pass
+
+
+def _describe(error: Exception) -> _Described:
+    return _Described(f"{type(error).__name__}: {error}")
