@@ -18,12 +18,6 @@ from hf_ext.step.planner import Planner
 Launch = tuple[dict[str, Any], RunRecord]  # its recipe.json and run.json
 
 
-def launch_in(path: Path) -> Launch | None:
-    """What a folder or a checkpoint records, if it is from a recipe."""
-    folder = OutputFolder(path)
-    return (folder.read_recipe(), folder.read_run()) if folder.run.exists() else None
-
-
 def smaller_plans(recipe: Recipe) -> dict[Path, Launch]:
     """By folder, the unfinished runs of this recipe that have run out of memory."""
     named, found = recipe.training.get("output_dir"), dict[Path, Launch]()
@@ -36,9 +30,15 @@ def smaller_plans(recipe: Recipe) -> dict[Path, Launch]:
     return found
 
 
-def saved_plan(earlier: Launch, recipe: Recipe, record: RunRecord) -> dict[str, Any] | None:
-    """The earlier launch's plan, unless it no longer applies."""
-    settings, saved = earlier
+def saved_plan(smaller: Launch | None, recipe: Recipe, claim: Claim) -> dict[str, Any] | None:
+    """The plan that was left in `smaller`, or else the checkpoint's, unless it no longer applies."""
+    record = claim.record
+    if smaller and _work(smaller[1]) == _work(record):
+        settings, saved = smaller
+    elif claim.checkpoint and (origin := OutputFolder(claim.checkpoint)).run.exists():
+        settings, saved = origin.read_recipe(), origin.read_run()
+    else:
+        return None
     changed = sorted(key for key in PLAN_KEYS if settings.get(key) != recipe.settings.get(key))
     changed += [f"the {key}" for key in ("devices", "precision") if saved.hardware.get(key) != record.hardware[key]]
     changed += ["hf_ext"] if set(saved.plan or ()) - {field.name for field in fields(Plan)} else []
@@ -47,10 +47,13 @@ def saved_plan(earlier: Launch, recipe: Recipe, record: RunRecord) -> dict[str, 
     return None if changed else saved.plan
 
 
-def leave_smaller_plan(planner: Planner | None, longest: int, claim: Claim) -> str:
+def _work(record: RunRecord) -> tuple[Any, ...]:
+    """What `changed_settings` leaves to be compared by content."""
+    return record.data_fingerprint, record.local_weights, record.hardware.get("engine")
+
+
+def leave_smaller_plan(planner: Planner, longest: int, claim: Claim) -> str:
     """On a rank that is out of memory and cannot count on the others: write the next launch's plan. Returns advice."""
-    if planner is None:
-        return "Lower per_device_train_batch_size or max_length, or set activation_checkpointing to true."
     plan, folder = replace(planner.smaller(longest, 1 / 2), after_failure=True), claim.folder
     if claim.earlier_run or not folder.run.exists():
         why = "still holds the run that is to be overwritten" if claim.earlier_run else "is not on this node"

@@ -19,7 +19,7 @@ from hf_ext.ranks import Stranded, from_rank_zero, gather, gather_numbers
 from hf_ext.recipe import Recipe
 from hf_ext.runner.divergence import DivergenceGuard, LastGood, check_weights, skip_bad_steps
 from hf_ext.runner.ownership import Claim
-from hf_ext.runner.plans import Launch, launch_in, leave_smaller_plan, saved_plan
+from hf_ext.runner.plans import Launch, leave_smaller_plan, saved_plan
 from hf_ext.runner.progress import Progress
 from hf_ext.runner.signals import Signals, Stopped
 from hf_ext.step.fast_step import contagious
@@ -70,8 +70,7 @@ class RunTrainer(Trainer):
 
     def take_over_plan(self, smaller: Launch | None) -> None:
         """Follow the plan that a launch left when it ran out of memory, or else the checkpoint's."""
-        if earlier := smaller or (self.claim.checkpoint and launch_in(self.claim.checkpoint)):
-            self.saved_plan = saved_plan(earlier, self.recipe, self.claim.record)
+        self.saved_plan = saved_plan(smaller, self.recipe, self.claim)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with self._outliving_full_memory():
@@ -86,8 +85,13 @@ class RunTrainer(Trainer):
             if not is_out_of_memory(error.__cause__ if isinstance(error, Stranded) else error):
                 raise
             longest = max((len(example.ids) for example in self._examples or ()), default=0)
-            advice = leave_smaller_plan(self._planner, longest, self.claim)
-            raise RunError(f"Out of memory after {self.state.global_step:,} steps. {advice}") from None
+            if self._planner:
+                advice = leave_smaller_plan(self._planner, longest, self.claim)
+            elif self.stock_reason:
+                advice = "Lower per_device_train_batch_size or max_length."
+            else:
+                advice = "No step had begun. Use lora or qlora, more devices, or an engine that splits more."
+            raise RunError(f"Out of memory. {advice}") from None
 
     # ---- Data, optimizer and evaluation ----
 

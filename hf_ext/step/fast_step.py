@@ -1,8 +1,7 @@
 """A whole optimizer step, or an evaluation, as a loop over planned micro-batches."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,11 +38,7 @@ def train_step(flat: FlatModel, wrapped: nn.Module, accelerator: Accelerator, ex
         for _, batch, largest, last in _micro_batches(flat, accelerator, examples):
             # DeepSpeed steps its optimizer inside the backward pass that is marked as the last.
             accelerator.sync_gradients = last
-            deferred = not last and isinstance(wrapped, nn.parallel.DistributedDataParallel)
-            with (
-                wrapped.no_sync() if deferred else nullcontext(),
-                flat.run(batch, wrapped, largest) as (loss, statistics, _),
-            ):
+            with flat.run(batch, wrapped, largest) as (loss, statistics, _):
                 accelerator.backward((contagious(loss) if deepspeed else loss) * weight, **options)
             totals += statistics.sum(1)
     return totals
@@ -60,10 +55,22 @@ def average_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:
     Those passes hold no collective, so a rank can fail in one without leaving the others waiting.
     """
     used = [parameter for parameter in ddp.parameters() if parameter.grad is not None]
-    with replaced((ddp.module, "forward", lambda _: [parameter.view_as(parameter) for parameter in used])):
-        views = ddp(None)
-    zeros = {dtype: views[0].new_zeros((), dtype=dtype) for dtype in {view.dtype for view in views}}
-    torch.autograd.backward(views, [zeros[view.dtype].expand_as(view) for view in views])
+    with replaced((ddp.module, "forward", lambda _: _Zero.apply(*used))):
+        ddp(None).backward()
+
+
+class _Zero(torch.autograd.Function):
+    """A constant function of the parameters, whose gradients take no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        zeros = {dtype: grad.new_zeros((), dtype=dtype) for dtype in {p.dtype for p in ctx.parameters}}
+        return tuple(zeros[p.dtype].expand(p.shape) for p in ctx.parameters)
 
 
 @torch.no_grad()

@@ -219,7 +219,7 @@ class FastTraining(HostLoading):
 
     def _run_step(self, model: nn.Module, examples: list[Example]) -> Tensor | None:
         """The sums of the loss's statistics, or None if the stock step must take over."""
-        # DDP's static graph must see the real pass. An engine's buffers, and the other ranks, hold part of a step.
+        # DDP's static graph must reduce in every pass. An engine's buffers, and the other ranks, hold part of a step.
         ddp = model if isinstance(model, nn.parallel.DistributedDataParallel) and not model.static_graph else None
         repeatable = ddp or not (self.args.world_size > 1 or self.is_deepspeed_enabled)
         while planner := self._planner:

@@ -13,13 +13,13 @@ from hf_ext.step.plan import Plan
 from tests.engines.oracle import ENGINES, LAYERS, Planned, assert_same_update, draw_rows, start_and_oracle
 from tests.runner.forked import logged, read, run
 
-FIRST_SEED, DRAWS = int(os.environ.get("HF_EXT_FIRST_SEED", "0")), int(os.environ.get("HF_EXT_DRAWS", "5"))
+FIRST_SEED, DRAWS = int(os.environ.get("HF_EXT_FIRST_SEED", "0")), int(os.environ.get("HF_EXT_DRAWS", "6"))
 TUNINGS = ("lora", "qlora", "full")
 
 
 def draw_checkpointing(rng, seed):
     """The recipe's keys, and the plan if it is not the planner's own."""
-    if seed % 4 == 0:
+    if seed % 7 in (0, 3):
         kwargs = {"every_n_layers": rng.choice([2, 3])}
         return {"activation_checkpointing": True, "activation_checkpointing_kwargs": kwargs}, None
     budget, layers = rng.choice([64, 256, 512]), rng.randrange(1, LAYERS)

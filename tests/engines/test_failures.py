@@ -95,6 +95,11 @@ def test_under_ddp_all_ranks_repeat_a_step_that_filled_the_memory_of_one(setting
     assert_same_update(tmp_path)
 
 
+def test_ddps_static_graph_takes_several_micro_batches_a_step(settings, tmp_path):
+    run(settings | {"ddp_static_graph": True}, Planned(plan=Plan(64, 512)), ranks=2).ok()
+    assert_same_update(tmp_path)
+
+
 def test_under_ddp_all_ranks_finish_on_the_stock_step_when_the_fast_one_fails_on_one(settings, tmp_path):
     output = run(settings, Planned(), FailsInStep(2, 1, ValueError("only here")), ranks=2).ok().output
     assert output.count("Using the stock step, because of ValueError: only here") == 1
