@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import NoReturn
 
 from hf_ext.console import printable, say
 from hf_ext.errors import RunError, UserError, naming_full_disk
@@ -86,8 +87,13 @@ def _run_with_libraries(command: str, options: dict) -> None:
         print(printable("\n".join(written) if isinstance(written, list) else str(written)))
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{self.prog}: {message}. `{self.prog} --help` lists what it takes.")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="hf-ext",
         description="Train a language model from a short recipe.",
         epilog="Start with: hf-ext check sft_qlora",

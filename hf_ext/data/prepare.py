@@ -103,13 +103,10 @@ def prepare_data(
 def dump_examples(prepared: PreparedData, path: str | Path) -> int:
     """Write each training example as a JSON line, in source order, and return how many there are."""
     count = 0
-    try:
-        with open(path, "w") as file:
-            for row in prepared.train:
-                file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in ("input_ids", "labels")}) + "\n")
-                count += 1
-    except OSError as error:
-        raise UserError(f"Cannot write the examples to {path}: {error.strerror}.") from None
+    with open(path, "w") as file:
+        for row in prepared.train:
+            file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in ("input_ids", "labels")}) + "\n")
+            count += 1
     return count
 
 

@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import Checkpoint
+from hf_ext.outputs.folder import OutputFolder
 
 _IN_A_RUN = re.compile(
     r"(run|recipe|metrics|trainer_state|samples)\.json|report\.html|hub_upload|\.lock|\.saving"
@@ -24,7 +25,7 @@ def without_written(folder: Path, names: list[str], cache_dir: str | None) -> li
 
     @cache
     def is_run(path: PurePath) -> bool:
-        return {"format_version", "run_id"} <= owned.read_json(folder / path / "run.json").keys()
+        return OutputFolder(folder / path).is_run()
 
     @cache
     def listed(path: PurePath) -> dict[str, str]:

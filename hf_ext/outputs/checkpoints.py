@@ -98,6 +98,11 @@ class Checkpoint:
     def discard(self) -> None:
         """Delete what the run wrote. The manifest goes last, so an interrupted deletion is finished later."""
         names = list(self.manifest.get("files", {}))
+        # An edit to any other file is damage, for which the checkpoint is passed over.
+        cards = owned.checksums(
+            self.path, [name for name in names if name == owned.CARD and (self.path / name).is_file()]
+        )
+        names = [name for name in names if name not in cards or cards[name] == self.manifest["checksums"][name]]
         if not names and self.state_file.exists():
             names = owned.files_in(self.path, [*MODEL_FILES, MANIFEST, *TRAINER_FILES])
         owned.delete(self.path, [*names, MANIFEST] if self.manifest else names)

@@ -77,6 +77,10 @@ class OutputFolder:
         self.merged = self.path / "merged"
         self.runs = self.path / "runs"
 
+    def is_run(self) -> bool:
+        """Also true of a run's checkpoint. A user's recipe may be called run.json too."""
+        return {"format_version", "run_id"} <= owned.read_json(self.run).keys()
+
     def try_lock(self, held: ExitStack) -> bool:
         """Keep other writers out until `held` closes. The system holds the lock, so it ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,8 @@ import numpy as np
 from hf_ext.console import say
 from hf_ext.data import prepare_data
 from hf_ext.errors import RunError
-from hf_ext.model.identity import at_commits
-from hf_ext.model.pretrained import load_tokenizer
 from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.trained import training_tokenizer
 from hf_ext.recipe import load_recipe
 from hf_ext.recipe.layers import Layer
 from hf_ext.step.examples import Example, Unsupported
@@ -32,7 +31,7 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
         recipe = load_recipe([], lambda flags: [Layer(str(run.recipe), None, run.read_recipe()), *flags])
         data = prepare_data(
             recipe.data,
-            load_tokenizer(at_commits(recipe.model, record.commits)),
+            training_tokenizer(run),
             max_length=record.data["max_length"],
             seed=recipe.data_seed,
             cache_dir=recipe.model.cache_dir,

@@ -196,7 +196,7 @@ def _run_of(path: Path) -> tuple[OutputFolder | None, tuple[str, ...]]:
     """The run that `path` is or lies in, and which of that run's models it stands for."""
 
     def is_run(folder: Path) -> bool:
-        return OutputFolder(folder).run.is_file() and not Checkpoint(folder).manifest  # A checkpoint has a run.json.
+        return OutputFolder(folder).is_run() and not Checkpoint(folder).manifest
 
     if is_run(path):
         return OutputFolder(path), ("final", "merged")

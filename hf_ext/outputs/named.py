@@ -22,14 +22,14 @@ _OF_A_RUN = [*MODEL_FILES, *TRAINER_FILES, MANIFEST, LISTING, "metrics.json", "s
 
 def check_named(flag: str, path: Path, inputs: dict[Path, str]) -> None:
     """Raise unless `path` may be replaced. `inputs` says what each file is to the command. Links count as the file."""
-    if path.is_dir():
-        raise UserError(f"{flag} {path} is a folder. Name a file.")
-    for file, what in inputs.items() if path.exists() else ():
-        if file.exists() and file.samefile(path):
-            raise UserError(f"{flag} {path} would replace {what}. Name another file.")
     real = Path(os.path.realpath(path))
+    if real.is_dir():
+        raise UserError(f"{flag} {path} is a folder. Name a file.")
+    for file, what in inputs.items() if real.exists() else ():
+        if file.exists() and file.samefile(real):
+            raise UserError(f"{flag} {path} would replace {what}. Name another file.")
     home = real.parent.parent if real.parent.name in ("final", "merged") else real.parent
-    if OutputFolder(home).run.exists() and any(fnmatch(real.name, pattern) for pattern in _OF_A_RUN):
+    if OutputFolder(home).is_run() and any(fnmatch(real.name, pattern) for pattern in _OF_A_RUN):
         raise UserError(f"{flag} {path} is a name that the run in {home} uses. Name another file.")
 
 

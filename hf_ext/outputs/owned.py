@@ -20,7 +20,7 @@ import xxhash
 
 from hf_ext.console import say
 from hf_ext.outputs.atomic import atomic, drafted, flush, write_text
-from hf_ext.outputs.model_files import holds_weights
+from hf_ext.outputs.model_files import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES, holds_weights
 
 LISTING = ".hf_ext"
 CARD = "README.md"
@@ -82,10 +82,12 @@ def settle(folder: Path) -> None:
     if not os.path.lexists(folder):  # A kill fell between the two renames.
         old.rename(folder)
         return
-    ours, earlier_run = written_files(old), read_listing(old).get("of_replaced_run")
-    if not earlier_run:
-        # Beside the new weights, a loader might prefer the user's.
-        move_free(old, folder, [name for name in files_in(old) if name not in ours and not holds_weights(name)])
+    ours, listing = written_files(old), read_listing(old)
+    earlier_run, theirs = listing.get("of_replaced_run"), [name for name in files_in(old) if name not in ours]
+    if not earlier_run and (listing or not holds_model(old)):
+        # A loader would take the user's weights, config or tokenizer for a part of the new model.
+        loaded = set(files_in(old, [*MODEL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES])) - {CARD}
+        move_free(old, folder, [name for name in theirs if name not in loaded])
     delete(old, ours)
     if files_in(old) in ([], [LISTING]):
         delete(old, [LISTING])
@@ -96,6 +98,10 @@ def settle(folder: Path) -> None:
 def remove_folder(folder: Path) -> None:
     """Delete the files that hf_ext wrote there, and the folder if it holds no others."""
     delete(folder, [*written_files(folder), LISTING])
+
+
+def holds_model(folder: Path) -> bool:
+    return any(holds_weights(path.name) for path in folder.glob("*"))
 
 
 def written_files(folder: Path) -> list[str]:

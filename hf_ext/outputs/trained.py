@@ -1,6 +1,6 @@
 """Load the model of a finished run."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from hf_ext.errors import RunError, UserError
 from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.model.origin import note_origin
 from hf_ext.model.precision import NAMES
-from hf_ext.model.pretrained import load_config, load_weights
+from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.vocabulary import extend_vocabulary, without_spare_copies
 from hf_ext.outputs.folder import OutputFolder
@@ -37,6 +37,14 @@ def model_arguments(run: OutputFolder) -> ModelArguments:
     run.require_final()
     model = ModelArguments(**{key.name: settings[key.name] for key in fields(ModelArguments) if key.name in settings})
     return at_commits(model, run.read_run().commits)
+
+
+def training_tokenizer(run: OutputFolder) -> Any:
+    """As the run had it before its data was read. The adapter that it went on from has passed its own to final/."""
+    model = model_arguments(run)
+    if (start := Path(model.adapter_name_or_path or "")).is_absolute() and not start.exists():
+        model = replace(model, adapter_name_or_path=str(run.final))
+    return load_tokenizer(model)
 
 
 def as_trained(run: OutputFolder) -> dict[str, Any]:
@@ -85,7 +93,12 @@ def load_whole(folder: Path, model: ModelArguments, **placement: Any) -> Any:
 def require_same_base(run: OutputFolder) -> None:
     model = model_arguments(run)
     then, now = (found.get("model_name_or_path") for found in (run.read_run().local_weights, local_weights(model)))
-    if then and not now and not run.base:
+    if run.base and (run.read_run().base_commit or not Path(run.base).is_dir()):
+        raise UserError(
+            f"--model_name_or_path {run.base} cannot be checked against the base of {run.path}. "
+            "It is for a base that lay in a folder, and names that folder's new place."
+        )
+    if then and not now:
         raise UserError(
             f"The base of {run.path} is no longer in {model.model_name_or_path}. "
             "Name its new place with --model_name_or_path."

@@ -126,6 +126,8 @@ def _source(entry: dict[str, Any], where: str) -> Source:
 
 def _path(name: str, text: str, where: str, folder: Path | None) -> str:
     if name in ("output_dir", "cache_dir"):
+        if re.search(r"[\ud800-\udfff]", text if name == "output_dir" else os.path.abspath(text)):
+            raise UserError(f"{where}: the path of {name} is not UTF-8, which the libraries need. Choose another.")
         return os.path.expanduser(text) if name == "output_dir" else os.path.abspath(os.path.expanduser(text))
     if name == "chat_template":
         return _template(text, where, folder)

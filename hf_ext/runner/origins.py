@@ -78,10 +78,17 @@ def stock_settings(checkpoint: Path) -> dict[str, Any]:
     return shape | {key: value for key, value in schedule.items() if value not in (None, {})}
 
 
-def refuse_other_adapter(checkpoint: Path, model: Any) -> None:
-    """What no recipe key can say about an adapter must be the checkpoint's too."""
+def refuse_unlike_stock(checkpoint: Path, model: Any, steps: int) -> None:
+    """What the settings alone do not show must be as in a checkpoint of stock Trainer too."""
+    if OutputFolder(checkpoint).is_run():
+        return
+    if (planned := read_json(Checkpoint(checkpoint).state_file).get("max_steps", steps)) != steps:
+        raise UserError(
+            f"{checkpoint} is of a schedule of {planned:,} steps, and this run would have {steps:,}. "
+            "Remove num_train_epochs, or start a new run from its weights."
+        )
     saved = read_json(checkpoint / "adapter_config.json")
-    for name in _SHAPE_WITHOUT_KEYS if saved and not OutputFolder(checkpoint).run.exists() else ():
+    for name in _SHAPE_WITHOUT_KEYS if saved else ():
         if (saved.get(name) or None) != (getattr(model.active_peft_config, name, None) or None):
             raise UserError(
                 f"The adapter in {checkpoint} differs from the recipe's in its {name}. "
@@ -117,8 +124,10 @@ def _with_origins(layers: list[Layer]) -> list[Layer]:
 
 def _base_of(adapter: str, base: str, recipes_own: str | None) -> str:
     """The run that made a local adapter knows a local base by its weights, wherever they lie."""
-    run = OutputFolder(Path(adapter).parent)
-    known = run.read_run().local_weights.get(_BASE) if os.path.isabs(adapter) and run.run.exists() else None
+    folder = Path(adapter)
+    run = OutputFolder(folder.parent if folder.name == "final" else folder)
+    record = run.read_run() if folder.is_absolute() and run.is_run() else None
+    known = record.local_weights.get(_BASE) if record and (record.trained or run.path == folder) else None
     if not known and HUB_ID.fullmatch(base) and not os.path.isdir(base):
         return base
     for place in filter(None, [base and find_moved(base, run.path, known), known and recipes_own]):

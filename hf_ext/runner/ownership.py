@@ -83,7 +83,7 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
     if goes_on and overwrites:
         # An interrupted command is given again, flag and all, and must not discard its own work.
         if goes_on := folder.read_run().overwriting and not _differences(folder, recipe, record):
-            say(f"{folder.path} holds this command's own unfinished run, which goes on. To start afresh, delete it.")
+            say(f"{folder.path} holds this command's own unfinished run, which goes on.")
     elif goes_on and (found := _differences(folder, recipe, record)):
         raise refusal(folder.path, found, _WAYS_OUT)
 

@@ -67,7 +67,7 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
     """What keeps this launch, described by `record`, from being the run in `earlier`: a folder or a checkpoint."""
     saved, settings = earlier.read_run(), earlier.read_recipe()
     found = changed_settings(settings, recipe)
-    if not has_same_data(saved, record.data_fingerprint, record.data):
+    if not saved.has_data(record.data_fingerprint, record.data):
         found += _changes(settings, recipe.settings, {"tokenizer_name_or_path", "chat_template"})
         found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
     for key in sorted(_CONFIGS.keys() | _ENGINES) if not found else ():

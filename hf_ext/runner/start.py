@@ -22,7 +22,7 @@ from hf_ext.outputs.folder import RunRecord
 from hf_ext.outputs.hub import check_hub
 from hf_ext.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
-from hf_ext.runner.origins import refuse_other_adapter
+from hf_ext.runner.origins import refuse_unlike_stock
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.prepare import settle_steps, step_batches
 from hf_ext.runner.resume import contents, refuse_other_engine, refuse_other_stage
@@ -93,7 +93,7 @@ def build_trainer(
     recipe: Recipe, claim: Claim, model: Any, tokenizer: Any, data: PreparedData, args: Any, signals: Signals
 ) -> RunTrainer:
     batches = step_batches(recipe, data, tokenizer, args)
-    settle_steps(recipe, args, batches)
+    steps = settle_steps(recipe, args, batches)
     trainer = RunTrainer(
         recipe=recipe,
         claim=claim,
@@ -108,7 +108,7 @@ def build_trainer(
     )
     direct_trackers(trainer, recipe, claim)
     if claim.checkpoint:
-        refuse_other_adapter(claim.checkpoint, model)
+        refuse_unlike_stock(claim.checkpoint, model, steps)
     return trainer
 
 

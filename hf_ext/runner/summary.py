@@ -53,7 +53,7 @@ def say_result(recipe: Recipe, folder: OutputFolder, addresses: list[str]) -> No
         Trained=trained,
         Loss="; ".join(losses),
         Model=str(folder.final),
-        Merged=str(folder.merged) if folder.merged.exists() else "",
+        Merged=str(folder.merged) if folder.has_merged() else "",
         Pushed=" ".join(addresses),
         Report=str(folder.report) if folder.report.exists() else "",
     )

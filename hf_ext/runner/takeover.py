@@ -46,9 +46,9 @@ def discard_events(folder: OutputFolder, run_id: str) -> None:
 
 
 def set_earlier_merge_aside(folder: OutputFolder) -> None:
-    """Once a new final/ is whole. A merged/ of the user's own stays, and no command takes it for the run's."""
-    if listing := owned.read_listing(folder.merged):
-        owned.move_aside(folder.merged, folder.merged.name, listing.get("of_replaced_run"))
+    """Once a new final/ is whole, a model in merged/ is of an earlier one, whoever made it."""
+    if owned.holds_model(folder.merged):
+        owned.move_aside(folder.merged, folder.merged.name, owned.read_listing(folder.merged).get("of_replaced_run"))
 
 
 def is_inside(path: str | Path, folder: str | Path) -> bool:

@@ -70,7 +70,7 @@ def test_a_page_does_not_replace_a_runs_records_or_model(name):
 @pytest.mark.parametrize(
     ("dump", "flags"),
     [
-        *((name, []) for name in ("data/chats.jsonl", "soft.jsonl", "hard.jsonl", "data/../data/chats.jsonl")),
+        *((name, []) for name in ("data/chats.jsonl", "soft.jsonl", "hard.jsonl", "absent/../data/chats.jsonl")),
         *((name, []) for name in ("my.json", "parent.json", "model/config.json", "data", "linked")),
         ("data/chats.jsonl", ["--dataset", "soft.jsonl"]),
         ("data/chats.jsonl", ["--dataset", "data/*.jsonl"]),

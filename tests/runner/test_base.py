@@ -150,7 +150,8 @@ def test_a_flag_names_a_base_that_moved_alone(project, tmp_path, capsys):
     for command in (["eval"], ["chat", "--prompt", "cat", "--max_new_tokens", "2"], ["merge"]):
         assert main([*command, out]) == 2
         assert "--model_name_or_path" in capsys.readouterr().err
-        assert main([*command, out, "--model_name_or_path", str(other)]) == 2
+        for unlike in (str(other), "me/other"):
+            assert main([*command, out, "--model_name_or_path", unlike]) == 2
         assert main([*command, out, "--model_name_or_path", str(moved)]) == 0, capsys.readouterr().err
 
 

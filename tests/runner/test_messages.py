@@ -28,6 +28,7 @@ ESCAPE = "\x1b[2J\x1b]0;title\x07"
         ["merge", "run", "--hub_token=secret"],
         ["--hub_token", "secret", "push", "run"],
         ["run", "sft_lora", "--token", "secret"],
+        ["push", "run", "--hub_max_retries", f"hf_secret{'x' * 28}"],
         ["run", "sft_lora", "--lora_r", f"hf_secret{'x' * 28}"],
     ],
 )
@@ -118,3 +119,9 @@ def test_a_base_with_a_temperature_and_no_sampling_is_tuned_in_full_and_saved(ba
     run(base | full | {"output_dir": tmp_path / "out"}).ok()
     for folder in ("checkpoint-1", "final"):
         assert read(tmp_path / "out" / folder / "generation_config.json")["temperature"] == 0.7
+
+
+@pytest.mark.parametrize("key", ["output_dir", "cache_dir"])
+def test_a_folder_whose_name_is_not_utf8_is_refused(key, capsys):
+    assert main(["run", "sft_lora", f"--{key}", os.fsdecode(b"caf\xe9")]) == 2
+    assert "not UTF-8" in capsys.readouterr().err

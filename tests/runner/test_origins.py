@@ -7,6 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from hf_ext.cli import main
 from hf_ext.errors import UserError
 from hf_ext.runner.origins import load_with_origins
 from tests.runner.forked import flags, logged, read, run, weights
@@ -90,6 +91,7 @@ def test_stock_trainers_checkpoint_goes_on_with_its_adapter_base_and_schedule(re
     [
         ({"lora_alpha": 32}, "lora_alpha was 8 and is now 32"),
         ({"learning_rate": 0.01}, "learning_rate was 0.001 and is now 0.01"),
+        ({"num_train_epochs": 2}, "a schedule of 6 steps"),
         ({"finetune_type": "full"}, "finetune_type is full"),
         ({"added_tokens": "<note>"}, "trainable_token_indices"),
     ],
@@ -117,3 +119,18 @@ def test_reading_a_checkpoints_arguments_runs_none_of_their_code(recipe, stock, 
     torch.save(Removal(), checkpoint / "training_args.bin")
     assert load_with_origins([recipe, "--resume_from_checkpoint", str(checkpoint)]).training["learning_rate"] == 1e-3
     assert (tmp_path / "kept").exists()
+
+
+def test_a_copy_of_an_adapter_keeps_its_base_when_another_run_takes_its_folder(recipe, finished, model_dir, other_base):
+    copy = shutil.copytree(finished / "final", finished / "final_v1")
+    run({"output_dir": finished, "overwrite_output_dir": True, "max_steps": 1}, recipe=recipe).ok()
+    for adapter, base in ((copy, model_dir), (finished / "final", other_base)):
+        assert load_with_origins([recipe, "--adapter_name_or_path", str(adapter)]).model.model_name_or_path == str(base)
+
+
+def test_a_continued_adapter_is_scored_after_the_first_has_gone(recipe, finished, tmp_path):
+    run(
+        {"adapter_name_or_path": finished / "final", "output_dir": tmp_path / "out", "max_steps": 1}, recipe=recipe
+    ).ok()
+    shutil.rmtree(finished)
+    assert main(["eval", str(tmp_path / "out")]) == 0

@@ -88,3 +88,14 @@ def test_a_base_in_the_output_folder_outlasts_an_overwrite(base, model_dir, tmp_
     run(settings).ok()
     run(settings | {"overwrite_output_dir": True}).ok()
     assert snapshot(model_dir).items() < snapshot(folder).items()
+
+
+def test_nothing_of_a_merge_of_the_users_own_goes_into_the_next_runs(again, finished, model_dir):
+    own = shutil.copytree(model_dir, finished / "merged")
+    (own / "special_tokens_map.json").write_text('{"eos_token": "<|im_start|>"}')
+    (finished / "checkpoint-12/README.md").write_text("mine")
+    before = snapshot(own)
+    run(again | {"merge": True}).ok()
+    assert snapshot(finished / "merged-kept") == before
+    assert not (own / "special_tokens_map.json").exists()
+    assert snapshot(finished / "checkpoint-12") == {"README.md": b"mine"}
