@@ -7,6 +7,7 @@ from pathlib import Path
 
 import accelerate
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -19,12 +20,12 @@ from tests.tiny import tiny_model
 PRIVATE = {
     "trainer": """_finalize_training _get_grad_norm _get_output_dir _init_training_state _initial_global_step
         _load_optimizer_and_scheduler _load_scaler _maybe_log_save_evaluate _prepare_for_training _prepare_inputs
-        _prepare_input _get_num_items_in_batch _globalstep_last_logged _trial
+        _prepare_input _get_num_items_in_batch _globalstep_last_logged _trial _load_from_checkpoint _load_best_model
         _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr""",
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
         _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
-        generation_config._from_model_config""",
+        generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats""",
     "torch": """_dynamo.mark_dynamic _softmax_backward_data ops.aten._flash_attention_forward
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
         ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
@@ -62,6 +63,7 @@ def test_private_names_that_are_no_attributes_still_exist():
     from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
+    assert "_activate_lora" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper.forward)
     assert "_original_forward" in inspect.getsource(accelerate.Accelerator.prepare_model)
     assert "original_nested" in inspect.getsource(_convert_weight_packed_for_cpu_inverse)
     assert "self._mp_policy.cast_forward_inputs" in inspect.getsource(FSDPState)

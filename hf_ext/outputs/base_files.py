@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save, get_relative_i
 from hf_ext.model.origin import Origin
 from hf_ext.outputs.model_files import PROCESSOR_FILES
 from hf_ext.outputs.owned import read_json
+from hf_ext.outputs.public import names_local_file
 
 Json = dict[str, Any]
 
@@ -43,7 +44,7 @@ def write_config(model: Any, origin: Origin, folder: Path, dtype: torch.dtype, t
     config.save_pretrained(folder)
 
     def as_read(settings: Json) -> Json:
-        return _essentials(type(config).from_dict(copy.deepcopy(settings)))
+        return _essentials(config.from_dict(config._decode_special_floats(copy.deepcopy(settings))))
 
     path = folder / "config.json"
     saved = read_json(path)
@@ -144,7 +145,7 @@ def _essentials(config: Any) -> Json:
 
 def _without_paths(settings: Json) -> Json:
     def is_path(key: str, value: str) -> bool:
-        return key.endswith("name_or_path") or (key.endswith(("_file", "_dir", "_path")) and Path(value).name != value)
+        return key.lstrip("_") == "name_or_path" or names_local_file(key, value)
 
     return {
         key: _without_paths(value) if isinstance(value, dict) else value

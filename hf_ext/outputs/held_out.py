@@ -55,7 +55,8 @@ def mean_loss(model: Any, rows: list[Any]) -> float:
         if max(len(example.ids) for example in examples) > flat.parts.longest:
             raise Unsupported("an example is so long that RoPE would rescale the others in its row")
         Probe(flat, gradients=False).check(Plan(token_budget=512, head_rows=128))
-        sums = score(flat, alone, examples)
-    except Unsupported:
+    except Exception:  # As in training: whatever stops the fast step, the model's own forward pass may run.
         sums = score_unflattened(model, alone, examples)
+    else:
+        sums = score(flat, alone, examples)
     return float(sum(each[LOSS] for each in sums.values())) / sum(example.labelled for example in examples)

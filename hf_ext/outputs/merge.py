@@ -143,7 +143,8 @@ def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> 
             tensor = dequantize_module_weight(module)
             if module in updates:
                 exact = _with_update(tensor.float(), updates[module])
-                tensor = _rounded_at_random(exact, dtype, generator) if tensor.dtype == dtype else exact
+                on_the_grid = torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+                tensor = _rounded_at_random(exact, dtype, generator) if on_the_grid else exact
             if getattr(module, "source_cls", None) is Conv1D:  # It was transposed to be quantized as a linear layer.
                 tensor = tensor.T
         if tensor.is_floating_point() and not any(part in name for part in model._keep_in_fp32_modules_strict or ()):
@@ -163,7 +164,7 @@ def _with_update(weight: torch.Tensor, layer: Any) -> torch.Tensor:
 def _rounded_at_random(exact: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
     """Round up or down with the odds that keep the mean.
 
-    On a base that is already in `dtype`, rounding to the nearest would undo every update of under half a step.
+    On a base whose values `dtype` holds exactly, rounding to the nearest would undo every update of under half a step.
     """
     step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of float32's last bit
     bits = torch.randint(step, exact.shape, dtype=torch.int32, generator=generator).to(exact.device)

@@ -13,7 +13,7 @@ from hf_ext.errors import UserError
 from hf_ext.outputs import owned
 from hf_ext.outputs.card import HIDDEN
 from hf_ext.outputs.model_files import MODEL_FILES, holds_weights, model_files
-from hf_ext.outputs.public import is_local
+from hf_ext.outputs.public import names_local_file
 
 STAGED = "hub_upload"  # HubPushCallback's copy of the model
 LOG = "trainer_state.json"
@@ -122,7 +122,7 @@ def _public(value: Any, paths: list[str], key: str = "") -> Any:
     """A config without its tokens and local paths. The paths are added to `paths`."""
 
     def is_private(name: str, item: Any) -> bool:
-        if isinstance(item, str) and is_local(name, item):
+        if isinstance(item, str) and names_local_file(name, item):
             paths.append(item)
             return True
         return name in ("token", "hub_token", "hf_token", "use_auth_token") and isinstance(item, str)

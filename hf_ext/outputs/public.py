@@ -12,15 +12,21 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-[^}]*)?\}")
 
 
-def is_local(key: str, text: str) -> bool:
-    """Whether the text under that key of a recipe or a config names a file or folder of a machine."""
+def names_local_file(key: str, text: str) -> bool:
+    """For a model's own configs, in which a label, a token or a template may look like anything."""
     if key in ("path", "dataset", "eval_dataset") or key.endswith("name_or_path"):
         return bool(text) and (os.path.exists(text) or not _HUB_ID.fullmatch(text))
     if key.endswith(("_dir", "_file", "_path", "_checkpoint")):
         return text.startswith(("/", "~", "./", "../")) or (os.path.exists(text) and not _is_file_name(text))
-    if "token" in key or key == "content" or "{{" in text:  # A token or a template may look like anything.
-        return False
-    return bool(re.search(r"(^|=)(~/|\.\.?/|/[^/\s][^/]*/)", text) or (re.match(r"/\w", text) and os.path.exists(text)))
+    return not key.isdecimal() and bool(re.match(r"/\w+/\w", text)) and os.path.exists(text)
+
+
+def is_local(key: str, text: str) -> bool:
+    """Whether the text under that key of a recipe or a tracker's settings may name a file or folder of a machine."""
+    if "token" in key or key == "content" or "{{" in text:
+        return names_local_file(key, text)
+    absolute = re.search(r"(^|=)(~/|\.\.?/|/[^/\s][^/]*/)", text) or (re.match(r"/\w", text) and os.path.exists(text))
+    return bool(absolute) or names_local_file(key, text)
 
 
 def without_paths(key: str, value: Any) -> Any:

@@ -34,7 +34,7 @@ def write_tokenizer(tokenizer: Any, sources: list[Path], folder: Path, eos: int 
         changes = {"eos_token": tokenizer.convert_ids_to_tokens(eos)}
         if isinstance(tokenizer.chat_template, str) and "eos_token" in tokenizer.chat_template:
             # The template must go on writing what it wrote in training.
-            changes["chat_template"] = f"{{% set eos_token = {tokenizer.eos_token!r} %}}{tokenizer.chat_template}"
+            changes["chat_template"] = f"{{% set eos_token = {tokenizer.eos_token!r} %}}\n{tokenizer.chat_template}"
         _update(folder, changes)
 
 
@@ -65,9 +65,12 @@ def _catch_up(tokenizer: Any, source: Path, folder: Path) -> bool:
 
 def _add_tokens(tokenizer: Any, folder: Path) -> Json:
     """Each reader takes added tokens from a file of its own choice. Returns the changes for tokenizer_config.json."""
-    added, whole = _backend(tokenizer)["added_tokens"], read_json(folder / "tokenizer.json")
+    backend, whole = _backend(tokenizer), read_json(folder / "tokenizer.json")
+    added = backend["added_tokens"]
     if whole:
-        text = json.dumps(whole | {"added_tokens": added}, indent=2, ensure_ascii=False)
+        # transformers 5 may rebuild how text beside an added token is split. Other readers take that from this file.
+        trained = {key: backend[key] for key in ("added_tokens", "normalizer", "pre_tokenizer")}
+        text = json.dumps(whole | trained, indent=2, ensure_ascii=False)
         (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     beyond = {token["content"]: token["id"] for token in added if token["id"] >= tokenizer.vocab_size}
     if beyond and any((folder / name).exists() for name in ("added_tokens.json", *_vocabularies(tokenizer))):

@@ -43,6 +43,8 @@ def in_fp32(model: nn.Module, device: torch.device, rounded_to: torch.dtype | No
                 changes += [(module, "compute_dtype", torch.float32), (module, "forward", partial(_linear4bit, module))]
             if isinstance(module, TrainableTokensLayer):
                 changes.append((module, "get_merged_weights", partial(_with_trained_rows, module)))
+            if isinstance(module, ParamWrapper):
+                changes.append((module, "_activate_lora", partial(_with_update, module, rounded_to)))
             if isinstance(module, PreTrainedModel) and "flash" in (module.config._attn_implementation or ""):
                 kernel = "sdpa" if module._supports_sdpa else "eager"
                 changes.append((module.config, "_attn_implementation_internal", kernel))
@@ -122,6 +124,17 @@ def _with_trained_rows(layer: Any, adapters: list[str]) -> Tensor:
     return table
 
 
+@contextmanager
+def _with_update(layer: Any, rounded_to: torch.dtype | None, adapters: list[str]) -> Iterator[None]:
+    """PEFT adds the update of fused experts in the type of their weights, which rounds it away."""
+    weight = layer.get_param().float()
+    for name in filter(layer.lora_A.__contains__, adapters):
+        weight = weight + layer.get_delta_weight(name)
+    weight = weight.type(rounded_to).float() if rounded_to else weight
+    with replaced((layer.get_base_layer(), layer.parameter_name, weight)):
+        yield
+
+
 def _round_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
     return output.type(dtype).type(output.dtype) if isinstance(output, Tensor) else output
 
@@ -129,8 +142,6 @@ def _round_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any)
 def _weights_to_replace(model: nn.Module, rounded_to: torch.dtype | None) -> dict[nn.Module, list[Any]]:
     """Those to round, and those that FSDP would gather in 16 bits, by the module during whose call they are read."""
     found = defaultdict(list)
-    # PEFT puts its own value in the place of a weight that it adapts directly, as with fused experts.
-    adapted = {id(module.get_param()) for module in model.modules() if isinstance(module, ParamWrapper)}
 
     def visit(module: nn.Module, unit: nn.Module, rounds: bool) -> None:
         own = dict(module.named_parameters(recurse=False))
@@ -140,7 +151,7 @@ def _weights_to_replace(model: nn.Module, rounded_to: torch.dtype | None) -> dic
         ):
             unit = module
         for name, weight in own.items():
-            if weight.dtype == torch.float32 and (rounds or isinstance(weight, DTensor)) and id(weight) not in adapted:
+            if weight.dtype == torch.float32 and (rounds or isinstance(weight, DTensor)):
                 found[unit].append((module, name, weight, rounds))
         for name, child in module.named_children():
             visit(child, unit, rounds and not name.startswith("lora_"))  # PEFT loads those in fp32
