@@ -20,6 +20,7 @@ from hf_ext.launcher import is_launched
 from hf_ext.model.precision import choose_precision
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import import_bitsandbytes_offline
+from hf_ext.patience import however_long
 from hf_ext.ranks import gather
 from hf_ext.recipe.arguments import ModelArguments, Recipe
 
@@ -37,7 +38,9 @@ def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Ma
     join_ranks(settings)
     if "bf16" not in settings:
         # Ranks on unlike hardware may choose differently. All of them have fp32.
-        choices = set(gather(choose_precision(recipe.model, rows, device)))
+        with however_long():
+            choice = choose_precision(recipe.model, rows, device)
+        choices = set(gather(choice))
         settings.update(bf16=choices == {torch.bfloat16}, fp16=choices == {torch.float16})
     if recipe.model.dtype == "float16" and recipe.model.finetune_type == "full" and not settings.get("deepspeed"):
         raise UserError('Updates to float16 weights underflow. Remove dtype, or set it to "bfloat16".')

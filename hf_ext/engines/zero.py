@@ -5,11 +5,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from hf_ext.bundled import DS_CONFIGS
 from hf_ext.engines.config_file import read_object
 from hf_ext.errors import UserError
 
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
+# Prefetching runs ahead up to the first. The second keeps a checkpointed layer from its replay to its backward pass.
+GATHERED_LAYERS = {"max_live_parameters": 1.5, "max_reuse_distance": 2}
 _SCHEDULES = {
     "WarmupLR": ("constant", "constant_with_warmup"),
     "WarmupDecayLR": ("linear",),
@@ -69,10 +73,23 @@ def reconcile(config: dict[str, Any], name: str, training: Mapping[str, Any], pr
     for key in ("bf16", "fp16"):
         config[key] = {**config.get(key, {}), "enabled": "auto"}
     zero = config.setdefault("zero_optimization", {"stage": 0})
+    # Without either, ZeRO-1 and 2 would apply a gradient that is not finite.
+    config["bf16"]["check_grad_overflow"] = True
+    zero.pop("compute_grad_norm", None)
     if zero.get("stage") == 3:
         # "auto" would mean false, and a saved model without weights.
         zero[_GATHER] = True
     return config
+
+
+def limit_gathered(config: dict[str, Any], model: nn.Module) -> None:
+    """Size the limits that a ZeRO-3 `config` leaves open by the model's layers. DeepSpeed's own are 1e9 weights."""
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    sizes = [sum(getattr(p, "ds_numel", p.numel()) for p in layer.parameters()) for stack in stacks for layer in stack]
+    zero = config["zero_optimization"]
+    for key, layers in GATHERED_LAYERS.items():
+        if sizes and key not in zero:
+            zero.setdefault(f"stage3_{key}", int(layers * max(sizes)))
 
 
 def _is_recipes_schedule(scheduler: Mapping[str, Any], training: Mapping[str, Any]) -> bool:

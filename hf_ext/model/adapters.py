@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_ext.errors import UserError
 from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
-from hf_ext.model.sharded import as_if_unsharded
+from hf_ext.model.sharded import token_rows_at_hand
 from hf_ext.model.vocabulary import token_tables, without_spare_copies
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -27,20 +27,33 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
         config = _new_config(base, model, token_ids)
     try:
         sharded_rows = zero3 and getattr(config, "trainable_token_indices", None)
-        with as_if_unsharded(_read_by_peft(base, config), zero3) if sharded_rows else nullcontext():
+        with token_rows_at_hand(token_tables(base)) if sharded_rows else nullcontext():
             adapted = get_peft_model(base, config, revision=model.model_revision)
     except (ValueError, TypeError) as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
         raise UserError(f"{key} does not suit {model.model_name_or_path}. {' '.join(str(error).split())}") from error
-    if model.dtype != "bfloat16":
-        _hold_trained_in_fp32(adapted)
-    else:
+    if model.dtype == "bfloat16":
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.bfloat16()
+    elif not zero3:  # which keeps an fp32 copy itself, and runs the model without autocast
+        _hold_trained_in_fp32(adapted)
     if model.adapter_name_or_path and base.device.type != "meta":
         _load_saved_weights(adapted, model, model.adapter_name_or_path)
     return adapted
+
+
+def starts_from_weights(model: ModelArguments) -> bool:
+    """Whether attaching the adapter reads the base's weights, as DoRA does."""
+    if not model.adapter_name_or_path:
+        return model.use_dora
+    config = _read_config(model)
+    return getattr(config, "use_dora", True) or config.init_lora_weights not in (True, False, "gaussian")
+
+
+def _read_config(model: ModelArguments) -> Any:
+    name = str(model.adapter_name_or_path)
+    return fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(str(adapter_files(model))))
 
 
 def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
@@ -83,8 +96,7 @@ def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
 
 
 def _saved_config(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int]) -> Any:
-    name = str(model.adapter_name_or_path)
-    config = fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(str(adapter_files(model))))
+    name, config = model.adapter_name_or_path, _read_config(model)
     config.inference_mode = False
     if hasattr(config, "lora_dropout"):
         config.lora_dropout = model.lora_dropout
@@ -117,16 +129,10 @@ def _load_saved_weights(adapted: Any, model: ModelArguments, name: str) -> None:
         raise UserError(f"{unsuited}: only one of them has {odd[0]}. Name the adapter's own base model.")
 
 
-def _read_by_peft(base: Any, config: Any) -> list[torch.nn.Parameter]:
-    if config.use_dora or config.modules_to_save:
-        return list(base.parameters())
-    return [table.weight for table in token_tables(base)]
-
-
 def _hold_trained_in_fp32(adapted: Any) -> None:
     """PEFT does this for the LoRA matrices, but not for biases or `modules_to_save`."""
     for module in adapted.modules():
-        own = [p for p in module.parameters(recurse=False) if type(p) is torch.nn.Parameter and not hasattr(p, "ds_id")]
+        own = [p for p in module.parameters(recurse=False) if type(p) is torch.nn.Parameter]
         if any(parameter.requires_grad for parameter in own):
             for parameter in own:
                 # A norm's weight must have the type of its bias.

@@ -1,6 +1,7 @@
 """Build the model that a recipe trains."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from transformers import utils as upstream
 
 from hf_ext.console import say
 from hf_ext.errors import RunError, UserError
-from hf_ext.model.adapters import attach_adapter
+from hf_ext.model.adapters import attach_adapter, starts_from_weights
 from hf_ext.model.origin import note_origin
-from hf_ext.model.pretrained import load_config, load_weights
+from hf_ext.model.pretrained import download_weights, load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
-from hf_ext.model.sharded import gather_token_rows_together, shard_token_rows
+from hf_ext.model.sharded import gather_what_layers_read, shard_token_rows
+from hf_ext.model.split import hand_to_zero3, splitting
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
+from hf_ext.patience import however_long
 from hf_ext.ranks import from_rank_zero
 from hf_ext.recipe.arguments import ModelArguments
 
@@ -41,18 +44,28 @@ def load_model(
     dtype = compute if args.deepspeed else _weight_dtype(model, compute)
     options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
     quantized = model.finetune_type == "qlora" or hasattr(config, "quantization_config")
+    method = getattr(config, "quantization_config", {}).get("quant_method", "bitsandbytes")
+    split = bool(zero3 or args.fsdp) and quantized and method == "bitsandbytes"
+    # FSDP hands out rank 0's weights shard by shard.
+    empty = args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized
 
-    if args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized:
-        # FSDP hands out rank 0's weights shard by shard.
-        with init_empty_weights(include_buffers=False):
+    with however_long():
+        if not empty:
+            download_weights(model)
+    with nullcontext() if zero3 else however_long():  # ZeRO-3's ranks read in step, a weight at a time.
+        if empty:
+            with init_empty_weights(include_buffers=False):
+                base = _from_config(model, config, **options)
+            base.tie_weights()
+        elif model.from_scratch:
             base = _from_config(model, config, **options)
-        base.tie_weights()
-    elif model.from_scratch:
-        base = _from_config(model, config, **options)
-    else:
-        if not zero3 and (quantized or not (args.fsdp or args.device.type == "cpu")):
-            options["device_map"] = {"": args.device}
-        base = _pretrained(model, config, compute, options)
+        elif split:
+            with splitting(zero3, at_once=not starts_from_weights(model)):
+                base = _pretrained(model, config, compute, {**options, "device_map": "cpu", "quantize_on": args.device})
+        else:
+            if not zero3 and (quantized or not (args.fsdp or args.device.type == "cpu")):
+                options["device_map"] = {"": args.device}
+            base = _pretrained(model, config, compute, options)
 
     note_origin(base, model)
     token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer)
@@ -63,7 +76,9 @@ def load_model(
     set_seed(args.seed)  # Loading draws random numbers under some engines and not under others.
     adapted = attach_adapter(base, model, tokenizer, token_ids, zero3)
     if zero3:
-        gather_token_rows_together(adapted)
+        if split:
+            hand_to_zero3(adapted, zero3, args.device, compute)
+        gather_what_layers_read(adapted)
     elif args.fsdp:
         shard_token_rows(adapted, compute, args.fsdp_config.get("cpu_offload", False))
     return adapted.train()

@@ -16,6 +16,7 @@ from hf_ext.recipe.arguments import ModelArguments
 from hf_ext.retry import describe, is_transient, response_of, with_retries
 from hf_ext.tokens import add_tokens
 
+_MODEL_FILES = r"(generation_)?config\.json"
 _TOKENIZER_FILES = (
     r"(config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json|(additional_)?chat_template.*\.jinja"
 )
@@ -95,16 +96,23 @@ def load_tokenizer(model: ModelArguments) -> Any:
     return tokenizer
 
 
-def load_weights(model: ModelArguments, **options: Any) -> Any:
+def download_weights(model: ModelArguments) -> None:
+    if not model.from_scratch:
+        _folder(model, "model_name_or_path", _MODEL_FILES, WEIGHTS)
+    if model.adapter_name_or_path:
+        adapter_files(model, weights=True)
+
+
+def load_weights(model: ModelArguments, quantize_on: Any = None, **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained` of the recipe's model."""
     name = model.model_name_or_path
-    folder = _folder(model, "model_name_or_path", r"(generation_)?config\.json", WEIGHTS)
+    folder = _folder(model, "model_name_or_path", _MODEL_FILES, WEIGHTS)
     # Code, or an adapter's base, may lie in another repo. Otherwise the Hub would only be asked for what it lacks.
     elsewhere = model.trust_remote_code or (folder / "adapter_config.json").exists()
     options["local_files_only"] = not elsewhere and any((folder / file).exists() for file in WEIGHTS)
     # On a GPU transformers would download kernels from the Hub, and fail on a machine that cannot reach it.
     options |= {**_source(model, folder), "output_loading_info": True, "use_kernels": False}
-    with quantizable_layers() if "quantization_config" in options else nullcontext():
+    with quantizable_layers(quantize_on) if "quantization_config" in options else nullcontext():
         loaded, found = fetch("model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **options))
     # transformers draws what is missing at random, and only warns.
     if missing := sorted(found["missing_keys"]):

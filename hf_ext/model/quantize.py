@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch.overrides import TorchFunctionMode
 from transformers import BitsAndBytesConfig
 from transformers.monkey_patching import register_patch_mapping, unregister_patch_mapping
@@ -31,15 +32,29 @@ def quantization_config(model: ModelArguments, compute_dtype: torch.dtype) -> An
 
 
 @contextmanager
-def quantizable_layers() -> Iterator[None]:
-    """Load a model inside this if it is to be quantized."""
+def quantizable_layers(device: torch.device | None = None) -> Iterator[None]:
+    """Load a model inside this if it is to be quantized. For one that goes to the host, `device` does the work."""
     # transformers quantizes no subclass of nn.Linear, and would leave Falcon whole.
     register_patch_mapping({"FalconLinear": torch.nn.Linear}, overwrite=True)
     try:
-        with _QuickNF4():
+        with _QuickNF4() if device is None or device.type == "cpu" else _KernelsOn(device):
             yield
     finally:
         unregister_patch_mapping(["FalconLinear"])
+
+
+class _KernelsOn(TorchFunctionMode):
+    """Runs bitsandbytes' operators on `device`, and brings their results back to the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not str(func).startswith("bitsandbytes."):
+            return func(*args, **(kwargs or {}))
+        results = func(*send_to_device(args, self.device), **(kwargs or {}))
+        return send_to_device(results, "cpu")
 
 
 class _QuickNF4(TorchFunctionMode):

@@ -1,33 +1,45 @@
-"""What an adapter with trainable token rows needs under ZeRO-3 and FSDP2, where PEFT's layer for them falls short."""
+"""What trainable token rows and DoRA need under ZeRO-3 and FSDP2, where PEFT's layers fall short."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners import trainable_tokens
+from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.integrations import gather_params_ctx
-from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
+
+from hf_ext.attributes import replaced
 
 
 @contextmanager
-def as_if_unsharded(parameters: list[torch.nn.Parameter], zero3: Any) -> Iterator[None]:
-    """Gather `parameters` and hide ZeRO-3 from PEFT, whose own way to copy token rows needs CUDA."""
-    with gather_params_ctx(parameters, modifier_rank=None):
-        unset_hf_deepspeed_config()
-        try:
-            yield
-        finally:
-            set_hf_deepspeed_config(zero3)
+def token_rows_at_hand(tables: list[torch.nn.Module]) -> Iterator[None]:
+    """Gather `tables`, and hide ZeRO-3 from PEFT's layer for token rows, whose own way to copy them needs CUDA."""
+    unsharded = replaced((trainable_tokens.layer, "check_deepspeed_zero3_enabled", lambda: False))
+    with gather_params_ctx([table.weight for table in tables], modifier_rank=None), unsharded:
+        yield
 
 
-def gather_token_rows_together(adapted: Any) -> None:
-    """The layer reads its children's weights without calling them, so ZeRO-3 must gather them when it is called."""
+def gather_what_layers_read(adapted: Any) -> None:
+    """Some layers read the weights of others without calling them, so ZeRO-3 must gather those for the reader."""
     from deepspeed import zero
 
-    for layer in _token_layers(adapted):
-        for parameter in layer.parameters():
-            zero.register_external_parameter(layer, parameter)
+    readers = {layer: layer for layer in _token_layers(adapted)}
+    for layer in adapted.modules():
+        for dora in layer.lora_magnitude_vector.values() if isinstance(layer, LoraLayer) else ():
+            readers[dora] = layer
+            # On a CPU, DoRA replaces a quantized weight with a copy that ZeRO-3 does not know, and then calls lora_A.
+            for down in layer.lora_A.values():
+                down.register_forward_pre_hook(partial(_put_back, layer.base_layer, layer.base_layer.weight))
+    for reader, owner in readers.items():
+        for parameter in owner.parameters():
+            zero.register_external_parameter(reader, parameter)
+
+
+def _put_back(layer: Any, weight: torch.nn.Parameter, *_: Any) -> None:
+    layer.weight = weight
 
 
 def shard_token_rows(adapted: Any, compute: torch.dtype, offload: bool) -> None:

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_ext.errors import RunError, UserError
 from hf_ext.outputs import weights
-from hf_ext.outputs.tensors import saved_tensors, unwrap, whole_shape, whole_tensor
+from hf_ext.outputs.tensors import saved_tensors, unrounded_tensor, unwrap, whole_shape
 from hf_ext.ranks import from_rank_zero
 
 
@@ -45,15 +45,14 @@ class Adapter:
         chosen = names(wanted)
         # Ranks must gather the same tensors, even if the Hub answered only some of them.
         self.names, self.with_embeddings = from_rank_zero((chosen, bool(wanted) and chosen != names(False)))
-        if lost := [name for name in tensors.keys() - self.names if tensors[name].requires_grad]:
-            raise UserError(
-                f"{min(lost)} is trained but is no part of the adapter, so it would not be saved. "
-                "Name its module in modules_to_save, or freeze it."
-            )
+        self.lost = [name for name in tensors.keys() - self.names if tensors[name].requires_grad]
+
+    def gather_unchecked(self) -> dict[str, torch.Tensor]:
+        tensors = saved_tensors(self.model)
+        return {name: unrounded_tensor(tensors[name]) for name in self.names}
 
     def gather(self) -> dict[str, torch.Tensor]:
-        tensors = saved_tensors(self.model)
-        whole = {name: whole_tensor(tensors[name]) for name in self.names}
+        whole = self.gather_unchecked()
         for name, tensor in whole.items():
             weights.require_sound(name, tensor)
         return whole
@@ -100,7 +99,13 @@ class Adapter:
 def find_adapter(model: Any, *, for_checkpoint: bool = False) -> Adapter | None:
     """That of a PeftModel, or one that transformers' `add_adapter` or `load_adapter` has put into the model itself."""
     injected = isinstance(model, PreTrainedModel) and getattr(model, "peft_config", None) and has_adapter_layers(model)
-    return Adapter(model, for_checkpoint=for_checkpoint) if isinstance(model, PeftModel) or injected else None
+    adapter = Adapter(model, for_checkpoint=for_checkpoint) if isinstance(model, PeftModel) or injected else None
+    if adapter and adapter.lost:
+        raise UserError(
+            f"{min(adapter.lost)} is trained but is no part of the adapter, so it would not be saved. "
+            "Name its module in modules_to_save, or freeze it."
+        )
+    return adapter
 
 
 def has_adapter_layers(model: Any) -> bool:

@@ -6,17 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import transformers
 from peft import PeftModel
 from safetensors import SafetensorError
 
 from hf_ext.attributes import replaced
 from hf_ext.errors import RunError, is_disk_full
-from hf_ext.outputs.adapter import saves_embeddings
+from hf_ext.outputs.adapter import Adapter, saves_embeddings
 from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
+from hf_ext.patience import however_long
+from hf_ext.trainer.sharding import Sharding
 
 
-class SafeCheckpoints(transformers.Trainer):
+class SafeCheckpoints(Sharding):
     """`checkpoint-N` appears once every rank has written its part, and only then does an older one go."""
 
     _staging = False
@@ -47,7 +48,8 @@ class SafeCheckpoints(transformers.Trainer):
             with replaced((self, "_staging", True)):
                 super()._save_checkpoint(model, trial)
             self.accelerator.wait_for_everyone()
-            self._commit(checkpoint)
+            with however_long():
+                self._commit(checkpoint)
         except Exception as error:
             if not (isinstance(error, OSError | RuntimeError | SafetensorError) or is_disk_full(error)):
                 raise
@@ -56,11 +58,24 @@ class SafeCheckpoints(transformers.Trainer):
 
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint.path))
-        if self.args.should_save:
-            self._whole_steps |= {resumed_at, checkpoint.step}
-            limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-            for old in surplus(checkpoint, limit, best, self._whole_steps):
-                self.remove_checkpoint(old)
+        with however_long():
+            if self.args.should_save:
+                self._whole_steps |= {resumed_at, checkpoint.step}
+                limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+                for old in surplus(checkpoint, limit, best, self._whole_steps):
+                    self.remove_checkpoint(old)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        model = getattr(self.model, "_orig_mod", self.model)
+        # Under ZeRO-1 and 2 a script may call this on one rank alone, so there only a checkpoint can gather.
+        together = self.accelerator.is_fsdp2 or (self.deepspeed and (self._staging or self._is_zero3()))
+        if not (together and isinstance(model, PeftModel)):
+            return super().save_model(output_dir, _internal_call)
+        # Upstream would gather the frozen base too, and take DeepSpeed's 16-bit copy of the adapter.
+        self._save(output_dir, state_dict=Adapter(model, for_checkpoint=True).gather_unchecked())
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        return None
 
     def _commit(self, checkpoint: Checkpoint) -> None:
         folder, state = checkpoint.path.parent, self.state

@@ -14,9 +14,11 @@ from hf_ext.engines import (
     relaunch_if_needed,
     training_arguments,
 )
+from hf_ext.engines.zero import limit_gathered
 from hf_ext.errors import UserError
 from hf_ext.recipe import load_recipe
 from tests.runner.forked import flags
+from tests.tiny import tiny_model
 
 BUNDLED = ["zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"]
 
@@ -132,6 +134,14 @@ def test_a_deepspeed_file_that_agrees_keeps_its_tuning_and_gets_what_it_left_out
     assert settings["deepspeed"]["zero_optimization"] == {**zero, "stage3_gather_16bit_weights_on_model_save": True}
     assert settings["deepspeed"]["gradient_clipping"] == "auto"
     assert settings["bf16"] and "optimizer" not in settings["deepspeed"]
+
+
+@pytest.mark.parametrize("own", [{}, {"stage3_max_live_parameters": 7}, {"max_live_parameters": 7}], ids=str)
+def test_zero3s_open_limits_are_a_few_layers_and_a_files_own_are_kept(own):
+    config, layer = {"zero_optimization": dict(own)}, 4 * 64 * 64 + 3 * 64 * 128 + 2 * 64
+    limit_gathered(config, tiny_model())
+    live = own or {"stage3_max_live_parameters": 1.5 * layer}
+    assert config["zero_optimization"] == {"stage3_max_reuse_distance": 2 * layer, **live}
 
 
 def test_fsdp_settings_that_would_be_ignored_or_fail_are_refused_or_replaced(recipe, as_rank):
