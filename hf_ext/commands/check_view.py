@@ -111,10 +111,20 @@ def _memory(memory: Memory) -> Iterator[RenderableType]:
         f": about {memory.estimated_MB:,} of {memory.budget_MB:,} MB on {where}, in {memory.precision}",
     )
     yield Text(", ".join(f"{part} {size:,}" for part, size in memory.parts_MB.items()), "dim")
-    yield Text(f"{memory.token_budget:,} tokens a micro-batch, {memory.checkpointed_layers} layers checkpointed", "dim")
+    batch = f"{memory.token_budget:,} tokens a {'batch' if memory.stock_reason else 'micro-batch'}"
+    yield Text(f"{batch}, {memory.checkpointed_layers} layers checkpointed", "dim")
+    if memory.stock_reason:
+        yield Text(printable(f"{memory.engine}, on the stock step, because {memory.stock_reason}"), "yellow")
+    else:
+        yield Text(f"{memory.engine}, on the fast step", "dim")
+    if memory.host_MB:
+        room = f" of {memory.host_budget_MB:,}" if memory.host_budget_MB else ""
+        together = f", {memory.host_MB * memory.devices:,} MB in all" * (memory.devices > 1)
+        yield f"Offloading takes about {memory.host_MB:,}{room} MB of host memory for each process{together}"
     if not memory.fits:
+        smaller = "a smaller per_device_train_batch_size, " * bool(memory.stock_reason)
         yield (
-            "Try a shorter max_length, qlora, or sharding with deepspeed zero3. "
+            f"Try {smaller}a shorter max_length, qlora, or sharding with deepspeed zero3. "
             "To plan for another machine, add --gpus N and --max_memory_MB."
         )
 

@@ -29,8 +29,12 @@ class Memory:
     estimated_MB: int
     budget_MB: int
     fits: bool
-    token_budget: int
+    token_budget: int  # on the stock step, the tokens of the largest padded batch
     checkpointed_layers: int
+    engine: str
+    stock_reason: str | None  # None for the fast step
+    host_MB: int  # offloaded, by each process
+    host_budget_MB: int | None  # None where nothing is offloaded, and for another machine
 
 
 @dataclass(frozen=True, kw_only=True)

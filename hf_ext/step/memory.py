@@ -1,7 +1,6 @@
 """Estimate a step's memory from the model's shapes, and choose the fastest plan that fits. No weights are needed."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -9,7 +8,9 @@ from torch import nn
 from hf_ext.step.budget import MB
 from hf_ext.step.microbatch import TILE
 from hf_ext.step.parts import causal_lm, decoder_layers
-from hf_ext.step.plan import Plan
+from hf_ext.step.plan import KEYS_PER_TOKEN, Plan
+from hf_ext.step.shapes import Weight, is_matrix, sides, weights_of
+from hf_ext.step.state import Engine, Optimizer, lasting_state
 
 # Python, the libraries and their buffers on a CPU; cuBLAS's workspaces on a GPU.
 _RUNTIME = {False: 600 * MB, True: 100 * MB}
@@ -28,12 +29,20 @@ class Workload:
     examples: int  # a step
     gpu: bool
     dtype: torch.dtype  # of the computation
-    optimizer: str = "adamw_torch"
-    state_shards: int = 1  # over how many devices gradients and optimizer state are spread
-    weight_shards: int = 1
-    sharded: bool = False  # an engine gathers each weight only while its module runs
-    offloaded: bool = False  # gradients and optimizer state live on the host
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    engine: Engine = field(default_factory=Engine)
     checkpointed: int | None = None  # layers, where the user has decided
+    batch: int = 1  # examples that the stock step takes at once
+    held_out: float = 0  # the longest held-out example as a multiple of `longest`, since max_length cuts both
+
+    @property
+    def sharded(self) -> bool:
+        """Whether an engine gathers each weight only while its module runs."""
+        return self.engine.stage == 3
+
+    @property
+    def weight_shards(self) -> int:
+        return self.engine.ranks if self.sharded else 1
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Estimate:
     weights: int  # with the runtime, and copies in the compute dtype
     gradients: int
     optimizer: int
-    activations: int
+    activations: int  # or what an evaluation or the optimizer's step takes in their place, if that is more
 
     @property
     def total(self) -> int:
@@ -53,66 +62,120 @@ class Estimate:
 class Footprint:
     """The sizes that decide a model's memory."""
 
-    def __init__(self, model: nn.Module, work: Workload, held: int | None = None, bits: int | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        work: Workload,
+        held: int | None = None,
+        bits: int | None = None,
+        double_quant: bool = True,
+    ) -> None:
         """`held` is what the process is measured to hold now; `bits`, a quantization that is still to come."""
         self.work, size = work, work.dtype.itemsize
-        config = causal_lm(model).config.get_text_config()
+        causal = causal_lm(model)
+        config = causal.config.get_text_config()
         layers = decoder_layers(model) or [model]
         self.heads = getattr(config, "num_attention_heads", 1)
         self.layers, self.width, self.vocabulary = len(layers), config.hidden_size, config.vocab_size
-        parameters = list(model.parameters())
-        trained = [p for p in parameters if p.requires_grad]
-        stored = sum(_count(p) * p.element_size() for p in parameters) // work.weight_shards
-        self.held = stored + _RUNTIME[work.gpu] if held is None else held
-        self.gradients = sum(_count(p) * p.element_size() for p in trained) // work.state_shards * (not work.offloaded)
-        self.optimizer = int(self.gradients * _state_for_each_gradient(work.optimizer))
+        weights = weights_of(model, bits, double_quant)
+        self.state = lasting_state([*weights.values()], work.engine, work.optimizer, size, work.gpu)
+        self.weights = self.state.weights + sum(buffer.nbytes for buffer in model.buffers())
+        self.held = self.weights + _RUNTIME[work.gpu] if held is None else held
+        self.gradients, self.optimizer = self.state.gradients, self.state.optimizer
 
-        inside = [p for layer in layers for p in layer.parameters()]
-        self.casts = size * sum(_count(p) for p in inside if p.element_size() > size) // work.weight_shards
-        self.gathered = 2 * size * sum(map(_count, inside)) // self.layers if work.sharded else 0
-        head = causal_lm(model).get_output_embeddings()
+        by_layer = [[weights[p] for p in layer.parameters()] for layer in layers]
+        inside = [weight for layer in by_layer for weight in layer]
+        # Autocast keeps its copies for the backward pass. The other engines hand out weights in the compute type.
+        self.casts = size * sum(w.count for w in inside if w.size > size) * (work.engine.name == "ddp")
+        self.gathered = _gathered([*weights.values()], by_layer, work)
+        head = causal.get_output_embeddings()
         # A trained head has a cast copy, and a gradient of its own while the accumulated one exists.
         trains_head = head is not None and any(p.requires_grad for p in head.parameters())
         self.head = self.vocabulary * self.width * (4 + size) * trains_head
-        self.trains_matrices = sum(map(_count, trained)) > sum(map(_count, inside)) // 4
+        self.trains_matrices = sum(w.count for w in weights.values() if w.trained) > sum(w.count for w in inside) // 4
 
-        matrices = [m for layer in layers for name, m in layer.named_modules() if _is_matrix(name, m)]
-        self.matrices = size * sum(_sides(m)[0] * _sides(m)[1] for m in matrices)
-        self.dequantized = size * sum(_sides(m)[0] * _sides(m)[1] for m in matrices if type(m).__name__ == "Linear4bit")
-        if bits:
-            frozen = [m.weight for m in matrices]
-            self.held -= int(
-                sum(_count(w) * (w.element_size() - (bits + 0.15) / 8) for w in frozen) / work.weight_shards
-            )
-            self.dequantized = self.matrices * (bits == 4)
+        matrices = [sides(m) for layer in layers for name, m in layer.named_modules() if is_matrix(name, m)]
+        self.matrices = size * sum(rows * columns for rows, columns in matrices)
+        self.dequantized = size * sum(weight.count for weight in inside if weight.size < 1)
+        # Room to dequantize: two layers, or two matrices under the engines that neither fuse nor compile.
+        largest = size * max((weight.count for weight in inside if weight.size < 1), default=0)
+        self.dequantizing = 2 * (largest if work.sharded else self.dequantized // self.layers)
         experts = getattr(config, "num_experts_per_tok", None) or 1
-        sides = sum(sum(_sides(m)) for m in matrices) + experts * sum(
-            sum(_shape(p)[1:]) for p in inside if len(_shape(p)) == 3
-        )
+        values = sum(map(sum, matrices)) + experts * sum(sum(w.shape[1:]) for w in inside if len(w.shape) == 3)
         # A layer keeps about one value for each input and output of its matrices.
-        self.kept = sides * size * (1.25 if self.trains_matrices else 1.1) / self.layers
+        self.kept = values * size * (1.25 if self.trains_matrices else 1.1) / self.layers
         adapted = [m for layer in layers for m in layer.modules() if getattr(m, "lora_A", None)]
         self.adapter_inputs = sum(m.in_features for m in adapted) * size / self.layers
         self.dora_outputs = sum(m.out_features for m in adapted if m.lora_variant) * 8 / self.layers
 
+        head_size = getattr(config, "head_dim", None) or self.width // self.heads
+        key_heads = getattr(config, "num_key_value_heads", None) or self.heads
+        # Flash attention's backward pass holds each key and value, their gradients, those again for each query head
+        # that shares them, and one gradient in fp32.
+        self.key = head_size * (key_heads * (4 * size + 4) + self.heads * 2 * size * (self.heads > key_heads))
+        self.keeps_scores = causal.config._attn_implementation == "eager" and hasattr(config, "num_attention_heads")
+
     def estimate(self, plan: Plan) -> Estimate:
-        size, tokens = self.work.dtype.itemsize, plan.worst_tokens
+        work, size, tokens = self.work, self.work.dtype.itemsize, plan.worst_tokens
+        layer = self._layer(plan, tokens)
+        layer += plan.keep_attention * tokens * self.heads * (work.longest // 2 + 128) * size
+        head = self.head + min(plan.head_rows, tokens) * self.vocabulary * size + tokens * self.width * 16
+        head += 2**25 * 8 if work.gpu and not plan.compile else 0
+        # Under flash attention, each example reads its own copy of a shared prefix.
+        keys = min(KEYS_PER_TOKEN * plan.token_budget, work.longest * work.examples * work.engine.ranks)
+        copied = max(0, keys - tokens) * self.key * (plan.share_prefixes and work.gpu and size == 2)
+        # The peak is at the head, or in the backward pass through a layer that is being computed again.
+        again = layer * bool(plan.checkpointed_layers)
+        passing = max(head, again + max(layer, copied))
+        # Evaluation halves a 16-bit run's micro-batches, and the head's rows.
+        scored = max(work.longest * work.held_out, min(tokens, plan.token_budget * size // 4))
+        evaluation = self._evaluation(scored) + min(plan.head_rows * size, scored * 4) * self.vocabulary
+        evaluation *= work.held_out > 0
+        return self._estimate(plan, self._stored(plan, layer, tokens) + passing, evaluation)
+
+    def estimate_stock(self, checkpointed: int) -> Estimate:
+        """For the model's own forward pass on a padded batch, where all logits exist at once."""
+        work, size, tokens = self.work, self.work.dtype.itemsize, self.work.batch * self.work.longest
+        plan = Plan(checkpointed_layers=checkpointed)
+        scores = self.keeps_scores * self.heads * work.longest
+        layer = self._layer(plan, tokens) + tokens * scores * (4 + size % 4)  # in fp32, and rounded
+        # The loss's backward pass holds the log-probabilities and two gradients of their size, all in fp32.
+        head = self.head + tokens * self.vocabulary * 12
+        passing = max(head, layer * (2 if checkpointed else 1) + tokens * scores * 4)
+        scored = work.longest * work.held_out
+        evaluation = self._evaluation(scored) + scored * (self.vocabulary + 3 * scores * work.held_out) * 4
+        return self._estimate(plan, self._stored(plan, layer, tokens) + passing, evaluation)
+
+    def _layer(self, plan: Plan, tokens: int) -> float:
         # Unfused, each adapter keeps its own copy of its input and its dropout mask.
         copies = 0 if plan.fused_lora else 2.5
-        layer = tokens * (self.kept * (0.7 if plan.compile else 1) + copies * self.adapter_inputs + self.dora_outputs)
-        layer += plan.keep_attention * tokens * self.heads * (self.work.longest // 2 + 128) * size
-        boundaries = plan.checkpointed_layers * tokens * self.width * (4 if self.trains_matrices else size)
-        stored = (self.layers - plan.checkpointed_layers) * layer + boundaries
-        head = self.head + min(plan.head_rows, tokens) * self.vocabulary * size + tokens * self.width * 16
-        head += 2**25 * 8 if self.work.gpu and not plan.compile else 0
-        # The peak is at the head, or in the backward pass through a layer that is being computed again.
-        passing = max(head, layer * (2 if plan.checkpointed_layers else 1))
-        extra = self.dequantized if plan.keep_dequantized else 2 * self.dequantized // self.layers
+        return tokens * (self.kept * (0.7 if plan.compile else 1) + copies * self.adapter_inputs + self.dora_outputs)
+
+    def _stored(self, plan: Plan, layer: float, tokens: int) -> float:
+        boundaries = (
+            plan.checkpointed_layers * tokens * self.width * (4 if self.trains_matrices else self.work.dtype.itemsize)
+        )
+        return (self.layers - plan.checkpointed_layers) * layer + boundaries
+
+    def _evaluation(self, tokens: float) -> float:
+        """One layer in fp32, the masks of attention in blocks, and the weights that FSDP gathers again in fp32."""
+        size = self.work.dtype.itemsize
+        regathered = self.work.engine.name == "fsdp" and self.trains_matrices and size < 4
+        widened = 4 * max(self.matrices // size // self.layers, self.vocabulary * self.width) * regathered
+        return tokens * (self.kept * 4 / size + 2 * self.work.longest * self.work.held_out) + widened
+
+    def _estimate(self, plan: Plan, training: float, evaluation: float) -> Estimate:
+        extra = self.dequantized if plan.keep_dequantized else self.dequantizing
         extra += 2 * self.matrices * plan.pack_weights
         extra += 0 if self.work.gpu else _GROWTH
-        weights = self.held + self.casts + self.gathered + extra
         slack = _SLACK if self.work.gpu or plan.compile else _EAGER_CPU_SLACK
-        return Estimate(weights, self.gradients, self.optimizer, int((stored + passing) * slack))
+        # No weight is cast or gathered while the optimizer steps, and none is cast for an evaluation.
+        activations = max(
+            training * slack, evaluation * slack - self.casts, self.state.update - self.casts - self.gathered
+        )
+        return Estimate(
+            self.held + self.casts + self.gathered + extra, self.gradients, self.optimizer, int(activations)
+        )
 
     def choose(self, techniques: Plan, budget: int) -> Plan:
         """The fastest plan within `budget`, or else the smallest there is. Its `estimated_MB` tells which."""
@@ -161,33 +224,21 @@ class Footprint:
         return 1 + again / (3 if self.trains_matrices else 2) + fixed / plan.token_budget + 8 / plan.head_rows
 
 
-def estimate_memory(model: nn.Module, work: Workload, budget: int, bits: int | None = None) -> tuple[Plan, Estimate]:
-    """What a run would plan, for a model that may be on the meta device."""
-    footprint = Footprint(model, work, bits=bits)
-    adapters = [module for module in model.modules() if getattr(module, "lora_A", None)]
-    fused = bool(adapters) and not (any(module.lora_variant for module in adapters) or work.sharded or bits == 8)
-    plan = footprint.choose(Plan(fused_lora=fused, share_prefixes=True), budget)
-    return plan, footprint.estimate(plan)
+def _gathered(weights: list[Weight], layers: list[list[Weight]], work: Workload) -> int:
+    """The whole weights, and their whole gradients, that a sharding engine holds at once."""
+    engine, size = work.engine, work.dtype.itemsize
 
+    def nbytes(part: list[Weight]) -> int:
+        return int(sum(weight.count * min(weight.size, size) for weight in part))
 
-def _state_for_each_gradient(optimizer: str) -> float:
-    if "8bit" in optimizer or "4bit" in optimizer:
-        return 0.5
-    return 0 if optimizer in ("sgd", "adafactor") else 2
-
-
-def _shape(parameter: Any) -> tuple[int, ...]:
-    """The whole shape, although ZeRO-3 leaves an empty tensor in a parameter's place."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
-def _count(parameter: Any) -> int:
-    return int(torch.Size(_shape(parameter)).numel())
-
-
-def _is_matrix(name: str, module: nn.Module) -> bool:
-    return "lora_" not in name and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-
-
-def _sides(module: Any) -> tuple[int, ...]:
-    return (module.in_features, module.out_features) if isinstance(module, nn.Linear) else _shape(module.weight)
+    if not work.sharded:
+        return 0
+    whole, table, layer = nbytes(weights), max(nbytes([w]) for w in weights), max(map(nbytes, layers))
+    if engine.name == "deepspeed":
+        # A weight stays if it is needed again within the reuse distance, which counts the way there and back.
+        element = layer / max(sum(weight.stored for weight in part) for part in layers)
+        return min(whole, int(element * (engine.reuse_distance // 2 + engine.prefetch)) + layer + table)
+    # The head stays from its forward pass on. A unit arrives in one buffer and is copied out of it, while the one
+    # before it still runs, and its gradients leave the same way.
+    gradients = 2 * max(nbytes([w for w in part if w.trained]) for part in layers)
+    return (table + layer if engine.reshards else whole) + max(table, 2 * layer) + gradients

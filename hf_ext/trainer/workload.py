@@ -1,5 +1,6 @@
 """Read from a Trainer what the step needs to know: whether it may run, and how much work it will be given."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,16 @@ import datasets
 import numpy as np
 import pyarrow.compute
 import torch
-from accelerate import DistributedType
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import DTensor
 
+from hf_ext.step.budget import MB, budget_bytes
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.memory import Workload
-from hf_ext.step.parts import is_from_libraries
+from hf_ext.step.memory import Footprint, Workload
+from hf_ext.step.parts import causal_lm, decoder_layers, is_causal_lm, is_from_libraries
+from hf_ext.step.state import Engine, Optimizer
 from hf_ext.trainer.arguments import PlannerArguments, is_chosen
 
 _STEP_METHODS = (
@@ -46,15 +51,27 @@ def check_settings(trainer: Any) -> None:
     fsdp1 = trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version == 1
     obstacles = {f"{method} is overridden": overrides(trainer, method) for method in _STEP_METHODS} | {
         "compute_loss_func is set": trainer.compute_loss_func is not None,
-        "label smoothing is on": args.label_smoothing_factor,
-        "average_tokens_across_devices is off": args.world_size > 1 and not args.average_tokens_across_devices,
-        "the optimizer steps inside the backward pass": "lomo" in args.optim or "layerwise" in args.optim,
         "several GPUs are driven by one process": args.n_gpu > 1,
         "the model is parallel within each example": parallel or trainer.is_distributed_loading_by_transformers,
         "FSDP1 is in use": fsdp1,
         "fp8 is in use": accelerator.mixed_precision == "fp8",
-        f"it has no kernels for {args.device.type}": args.device.type not in ("cpu", "cuda"),
     }
+    _raise_first(obstacles)
+    check_arguments(args, args.world_size, args.device.type)
+
+
+def check_arguments(args: Any, ranks: int, device: str) -> None:
+    """The part of `check_settings` that a recipe can bring about."""
+    obstacles = {
+        "label smoothing is on": args.label_smoothing_factor,
+        "average_tokens_across_devices is off": ranks > 1 and not args.average_tokens_across_devices,
+        "the optimizer steps inside the backward pass": "lomo" in args.optim or "layerwise" in args.optim,
+        f"it has no kernels for {device}": device not in ("cpu", "cuda"),
+    }
+    _raise_first(obstacles)
+
+
+def _raise_first(obstacles: dict[str, Any]) -> None:
     for reason, found in obstacles.items():
         if found:
             raise Unsupported(reason)
@@ -88,22 +105,112 @@ def example_sizes(trainer: Any, dataset: Any, context: int) -> tuple[int, float,
 
 
 def describe_work(trainer: Any, flat: FlatModel, longest: int) -> Workload:
-    args, ranks = trainer.args, trainer.args.world_size
-    deepspeed = trainer.accelerator.distributed_type == DistributedType.DEEPSPEED
-    stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if deepspeed else 3 * trainer.is_fsdp_enabled
-    offloaded = deepspeed and trainer.accelerator.state.deepspeed_plugin.hf_ds_config.is_offload()
-    offloaded = offloaded or (trainer.is_fsdp_enabled and bool(args.fsdp_config.get("cpu_offload")))
-    gpu = args.device.type == "cuda"
-    checkpointed = sum(bool(layer.gradient_checkpointing) for layer in flat.parts.layers)
+    return _work_of(trainer, flat.model, flat.dtype, longest)
+
+
+def _work_of(trainer: Any, model: nn.Module, dtype: torch.dtype, longest: int) -> Workload:
+    args, state = trainer.args, trainer.accelerator.state
+    deepspeed = state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else None
+    fsdp = None
+    if trainer.is_fsdp_enabled:
+        offload = state.fsdp_plugin.cpu_offload  # FSDP2's policy, or FSDP1's
+        fsdp = {
+            "cpu_offload": isinstance(offload, CPUOffloadPolicy) or getattr(offload, "offload_params", False),
+            "reshard_after_forward": state.fsdp_plugin.reshard_after_forward,
+        }
+    engine = describe_engine(model, args.world_size, deepspeed, fsdp)
+    held_out = trainer.eval_dataset if trainer.token_weighted or args.eval_strategy != "no" else None
+    return build_workload(args, model, engine, longest, held_out, dtype, args.device.type == "cuda")
+
+
+def build_workload(
+    args: Any, model: nn.Module, engine: Engine, longest: int, held_out: Any, dtype: torch.dtype, gpu: bool
+) -> Workload:
+    """For the run and for `hf-ext check`. `held_out` is a data set, or several by name."""
+    checkpointed = sum(bool(layer.gradient_checkpointing) for layer in decoder_layers(model))
+    name = str(getattr(args.optim, "value", args.optim))
+    extras = re.findall(r"(?i)\b(?:momentum *= *[\d.]*[1-9]|centered *= *(?:true|1|yes))", args.optim_args or "")
+    lengths = map(example_lengths, held_out.values() if isinstance(held_out, dict) else [held_out])
+    context = getattr(causal_lm(model).config.get_text_config(), "max_position_embeddings", None) or 2**20
     return Workload(
         longest=longest,
         examples=args.per_device_train_batch_size * args.gradient_accumulation_steps,
         gpu=gpu,
-        dtype=flat.dtype,
-        offloaded=offloaded and gpu,
-        optimizer=str(getattr(args.optim, "value", args.optim)),
-        state_shards=ranks if stage else 1,
-        weight_shards=ranks if stage == 3 else 1,
-        sharded=stage == 3,
+        dtype=dtype,
+        optimizer=Optimizer(name, len(extras) if name in ("sgd", "rmsprop") else 0),
+        engine=engine,
         checkpointed=checkpointed if checkpointed or chosen(args, "activation_checkpointing") is not None else None,
+        batch=args.per_device_train_batch_size,
+        held_out=max((min(context, int(each.max())) / longest for each in lengths if each is not None), default=0),
+    )
+
+
+def describe_engine(
+    model: nn.Module,
+    ranks: int,
+    deepspeed: Mapping[str, Any] | None,
+    fsdp: Mapping[str, Any] | None,
+    bits: int | None = None,
+) -> Engine:
+    """From DeepSpeed's configuration or `fsdp_config`, whichever is in use."""
+    if fsdp is not None:
+        offloads, reshards = bool(fsdp.get("cpu_offload")), str(fsdp.get("reshard_after_forward")).lower() != "false"
+        return Engine("fsdp", ranks, 3, offloads, offloads, reshards)
+    if deepspeed is None:
+        return Engine("ddp", ranks)
+    zero = {key.removeprefix("stage3_"): value for key, value in deepspeed.get("zero_optimization", {}).items()}
+    stage, width = int(zero.get("stage", 0)), causal_lm(model).config.get_text_config().hidden_size
+
+    def elements(key: str, default: float, auto: float = 0) -> int:
+        """With DeepSpeed's default, and what Trainer makes of "auto"."""
+        return int(auto if zero.get(key) == "auto" else float(zero.get(key, default)))
+
+    def offloaded(key: str) -> bool:
+        return (zero.get(key) or {}).get("device", "none") != "none"
+
+    return Engine(
+        "deepspeed",
+        ranks,
+        stage,
+        offloads_optimizer=offloaded("offload_optimizer"),
+        offloads_weights=offloaded("offload_param") and stage == 3,
+        accumulates_in_fp32=deepspeed.get("data_types", {}).get("grad_accum_dtype") == "fp32",
+        overlaps=bool(zero.get("overlap_comm")),
+        bucket=elements("reduce_bucket_size", 5e8, width**2),
+        persistent=elements("param_persistence_threshold", 1e5, 10 * width),
+        prefetch=min(elements("prefetch_bucket_size", 5e7, 0.9 * width**2), elements("max_live_parameters", 1e9)),
+        reuse_distance=elements("max_reuse_distance", 1e9),
+        sub_group=elements("sub_group_size", 1e9),
+    )
+
+
+def state_held(trainer: Any, footprint: Footprint) -> int:
+    """The bytes of the footprint's gradients and optimizer that this rank's device holds before the first step."""
+    optimizer = trainer.optimizer
+    if optimizer is None:
+        return 0
+    values = [value for state in getattr(optimizer, "state", {}).values() for value in state.values()]
+    tensors = [value.to_local() if isinstance(value, DTensor) else value for value in values if torch.is_tensor(value)]
+    resumed = sum(tensor.nbytes for tensor in tensors if tensor.device.type == trainer.args.device.type)
+    return resumed + footprint.state.prepared * (trainer.model_wrapped is not trainer.model)
+
+
+def stock_step_warning(trainer: Any) -> str | None:
+    """What to say if the stock step looks too large for this rank's device. It runs no collective."""
+    model, args = getattr(trainer.model, "_orig_mod", trainer.model), trainer.args
+    if not is_causal_lm(model) or not decoder_layers(model) or args.device.type not in ("cpu", "cuda"):
+        return None
+    causal = causal_lm(model)
+    context = getattr(causal.config.get_text_config(), "max_position_embeddings", None) or 2**20
+    longest, _, known = example_sizes(trainer, trainer.train_dataset, context)
+    dtype = autocast_dtype(trainer) or next(causal.get_input_embeddings().parameters()).dtype
+    work = _work_of(trainer, model, dtype, longest)
+    needed = Footprint(model, work).estimate_stock(work.checkpointed or 0).total
+    budget = budget_bytes(args.device, getattr(args, "max_memory_MB", None))
+    if needed <= budget or not known:
+        return None
+    smaller = "a smaller per_device_train_batch_size or " * (work.batch > 1)
+    return (
+        f"The stock step needs about {-(-needed // MB):,} MB for a batch of {work.batch} x {longest:,} tokens, and "
+        f"there are {budget // MB:,} MB. If it runs out of memory, try {smaller}a shorter max_length."
     )

@@ -7,8 +7,11 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_ext.cli import main
+from tests.commands import fits
 from tests.commands.runs import train, write_chats
+from tests.model.build import saved
 from tests.runner.forked import flags, read, weights
+from tests.tiny import tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -74,11 +77,88 @@ def test_a_70b_model_is_sized_for_other_machines(check, weightless, chat_file, t
 
     full = check("--json", "--gpus", "32", finetune_type="full", deepspeed="zero3", **settings)
     assert (full["parameters"], full["schedule"]["examples_per_step"]) == (parameters, 64)
-    assert full["memory"]["parts_MB"]["optimizer"] == pytest.approx(8 * parameters / 32 / megabyte, rel=0.01)
+    assert full["memory"]["parts_MB"]["optimizer"] == pytest.approx(12 * parameters / 32 / megabyte, rel=0.01)
     assert full["memory"]["fits"]
     assert "Does not fit" in check("--gpus", "32", finetune_type="full", **settings)
     qlora = check("--json", "--gpus", "1", finetune_type="qlora", max_memory_MB=48_000, **settings)["memory"]
-    assert parameters / 2 / megabyte < qlora["estimated_MB"] < qlora["budget_MB"] == 48_000
+    assert parameters / 2 / megabyte < qlora["estimated_MB"] <= qlora["budget_MB"] == 48_000
+
+
+@pytest.fixture
+def check_8b(check, weightless, tmp_path):
+    """The memory for rows of 2,048 tokens."""
+    folder, rows = fits.write_config("8B", shutil.copytree(weightless, tmp_path / "8b")), tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"input_ids": [token] * fits.LONGEST}) + "\n" for token in range(5, 9)))
+
+    def run(gpus, *options, **settings):
+        found = check("--gpus", str(gpus), *options, model_name_or_path=folder, dataset=rows, **settings)
+        return found["memory"] if options else " ".join(found.split())
+
+    return run
+
+
+# Bytes for each weight on 4 GPUs in bf16: of the gradients, of the optimizer, and on each rank's host.
+@pytest.mark.parametrize(
+    "settings, gradients, optimizer, host",
+    [
+        ({}, 4 + 4, 8, 0),
+        ({"optim": "sgd", "optim_args": "momentum=0.9"}, 4 + 4, 4, 0),
+        ({"fsdp": True}, 4 / 4, 8 / 4, 0),
+        ({"fsdp": True, "fsdp_config": {"fsdp_cpu_offload": True}}, 0, 0, 16 / 4),
+        ({"deepspeed": "zero1"}, 2, 12 / 4, 0),
+        ({"deepspeed": "zero3"}, 2 / 4, 12 / 4, 0),
+        ({"deepspeed": "zero3", "optim": "adamw_8bit"}, 2 / 4, 6 / 4, 0),
+        ({"deepspeed": "zero3_offload"}, 0, 0, 20 / 4),
+    ],
+    ids=str,
+)
+def test_each_engine_holds_its_share_of_a_fully_tuned_model(settings, gradients, optimizer, host, check_8b):
+    memory = check_8b(4, "--json", finetune_type="full", **settings)
+    found = [memory["parts_MB"]["gradients"], memory["parts_MB"]["optimizer"], memory["host_MB"]]
+    assert [size * 2**20 / 8_030_261_248 for size in found] == pytest.approx([gradients, optimizer, host], 0.03, 0.02)
+
+
+def test_offload_shows_the_host_memory_that_it_needs(check_8b):
+    printed = check_8b(4, finetune_type="full", deepspeed="zero2_offload")
+    assert "DeepSpeed ZeRO-2 with offload, on the fast step" in printed
+    assert re.search(r"about 3\d,\d+ MB of host memory for each process, 1\d\d,\d+ MB in all", printed)
+
+
+def test_a_model_on_the_stock_step_is_sized_with_all_its_logits(check_8b):
+    settings = {"finetune_type": "qlora", "max_memory_MB": 16_000, "examples_per_step": 8}
+    assert check_8b(2, "--json", **settings)["fits"]
+    stock = check_8b(2, "--json", label_smoothing_factor=0.1, **settings)
+    assert (stock["fits"], stock["token_budget"], stock["checkpointed_layers"]) == (False, 4 * 2048, 32)
+    assert stock["parts_MB"]["activations"] > 3 * 4 * (4 * 2048 * 128256) / 2**20
+    assert check_8b(8, "--json", label_smoothing_factor=0.1, **settings)["fits"]  # a row for each
+    printed = check_8b(2, label_smoothing_factor=0.1, **settings)
+    assert "Does not fit" in printed and "on the stock step, because label smoothing is on" in printed
+
+
+@pytest.mark.parametrize(
+    "architecture, shape",
+    [
+        ("falcon", {}),
+        ("falcon", {"alibi": True}),
+        ("bloom", {}),
+        ("mixtral", {"num_local_experts": 2, "num_key_value_heads": 2}),
+        ("gpt_oss", {"num_local_experts": 4, "num_key_value_heads": 2, "head_dim": 16}),
+    ],
+    ids=str,
+)
+def test_check_names_the_step_that_the_run_takes(architecture, shape, check, chat_file, tmp_path):
+    folder = saved(tiny_model(architecture, **shape), tmp_path / "model")
+    settings = {"model_name_or_path": folder, "dataset": chat_file, "max_steps": 1, "bf16": False, "eval_size": 0}
+    reason = read(train(tmp_path, finetune_type="full", **settings) / "run.json")["stock_reason"]
+    assert check("--json", finetune_type="full", **settings)["memory"]["stock_reason"] == reason
+
+
+def test_the_manuals_table_is_what_check_gives(check_8b, tmp_path):
+    table = fits.TABLE.search(fits.PAGE.read_text(encoding="utf-8"))[0]
+    assert table == fits.table(tmp_path), "Run: python -m tests.commands.fits"
+    settings = {"finetune_type": "full", "deepspeed": "zero3_offload", "max_memory_MB": fits.CARDS[24]}
+    memory = check_8b(1, "--json", examples_per_step=fits.EXAMPLES_PER_STEP, **settings)
+    assert f"| 8B | Full | `zero3_offload`, {memory['host_MB'] / 1024:,.0f} GB |" in table
 
 
 def test_the_share_in_common_prefixes_counts_a_repeated_opening(check, tmp_path):

@@ -1,0 +1,146 @@
+"""How a recipe would run on this machine or on another, and in how much memory, found without weights."""
+
+import io
+import math
+from contextlib import nullcontext, redirect_stderr, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from hf_ext.attributes import replaced
+from hf_ext.commands.findings import Memory
+from hf_ext.engines import machine_settings, training_arguments
+from hf_ext.engines.config_file import read_object
+from hf_ext.engines.zero import read_deepspeed, stated_precision
+from hf_ext.model.precision import NAMES, native_dtypes
+from hf_ext.recipe import Recipe
+from hf_ext.step import attention
+from hf_ext.step.budget import MB, budget_bytes
+from hf_ext.step.examples import Unsupported
+from hf_ext.step.memory import Footprint, Workload
+from hf_ext.step.parts import Parts, causal_lm, find_parts
+from hf_ext.step.plan import Plan
+from hf_ext.step.state import Engine
+from hf_ext.trainer.workload import build_workload, check_arguments, describe_engine
+
+ASSUMED_GPU_MB = 80_000
+
+
+class Machine:
+    def __init__(self, recipe: Recipe, gpus: int | None) -> None:
+        """`gpus` is the number of another machine's, which has a launcher."""
+        self.recipe, self.gpus, training = recipe, gpus, recipe.training
+        # With no launcher, a run starts one process on each GPU.
+        self.processes = gpus or (1 if training.get("use_cpu") else max(1, torch.cuda.device_count()))
+        launched = bool(gpus) or self.processes > 1
+        size = recipe.run.examples_per_step
+        one = replace(recipe, run=replace(recipe.run, examples_per_step=size and math.ceil(size / self.processes)))
+        # What this one process lacks, such as a launcher, says nothing about the processes of the run.
+        with redirect_stderr(io.StringIO()) if launched else nullcontext():
+            settings = machine_settings(one)
+        #: Those of one process. An automatic precision is left off, since choosing it reads the weights.
+        self.args = training_arguments(replace(one, training={"bf16": False, "fp16": False} | settings), "outputs")
+        batch = self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
+        self.examples_per_step = size or batch * self.processes
+
+        self.deepspeed = read_deepspeed(training["deepspeed"]) if launched and training.get("deepspeed") else None
+        fsdp = read_object("fsdp_config", training.get("fsdp_config") or {})
+        fsdp = {key.removeprefix("fsdp_"): value for key, value in fsdp.items()}
+        self.fsdp = fsdp if launched and training.get("fsdp") else None
+        if gpus:
+            stated = stated_precision(self.deepspeed or {})
+            settings = {**(stated if any(stated.values()) or len(stated) == 2 else {}), **training}
+        self.dtype = _likely_dtype(recipe, settings, [torch.bfloat16] if gpus else native_dtypes(self.args.device))
+
+    def footprint(self, model: Any, longest: int, held_out: Any) -> Footprint:
+        """`model` is the recipe's, on the meta device."""
+        args, gpu = self.args, bool(self.gpus) or self.args.device.type == "cuda"
+        if args.activation_checkpointing and model.supports_gradient_checkpointing:
+            every = (args.activation_checkpointing_kwargs or {}).get("every_n_layers", 1)
+            model.activation_checkpointing_enable(every_n_layers=every)
+        bits, double_quant = _quantization(self.recipe, model)
+        engine = describe_engine(model, self.processes, self.deepspeed, self.fsdp, bits)
+        work = build_workload(args, model, engine, longest, held_out, self.dtype, gpu)
+        return Footprint(model, work, bits=bits, double_quant=double_quant)
+
+    def memory(self, model: Any, longest: int, held_out: Any) -> Memory:
+        footprint = self.footprint(model, longest, held_out)
+        work, engine, limit = footprint.work, footprint.work.engine, self.args.max_memory_MB
+        budget = (limit or ASSUMED_GPU_MB) * MB if self.gpus else budget_bytes(self.args.device, limit)
+        if reason := self._stock_reason(model, work):
+            unasked = footprint.layers * model.supports_gradient_checkpointing
+            plan = Plan(
+                work.batch * longest, checkpointed_layers=unasked if work.checkpointed is None else work.checkpointed
+            )
+            estimate = footprint.estimate_stock(plan.checkpointed_layers)
+        else:
+            adapters = [module for module in model.modules() if getattr(module, "lora_A", None)]
+            bare_fp16 = engine.name == "deepspeed" and self.dtype == torch.float16
+            int8 = _quantization(self.recipe, model)[0] == 8
+            unfused = any(module.lora_variant for module in adapters) or work.sharded or int8 or bare_fp16
+            plan = footprint.choose(Plan(fused_lora=bool(adapters) and not unfused, share_prefixes=True), budget)
+            estimate = footprint.estimate(plan)
+        host = footprint.state.host
+        host_budget = budget_bytes(torch.device("cpu")) // self.processes if host and not self.gpus else None
+        return Memory(
+            device="GPU" if work.gpu else "CPU",
+            devices=self.processes,
+            precision=NAMES[self.dtype],
+            parts_MB={part: round(size / MB) for part, size in asdict(estimate).items()},
+            estimated_MB=-(-estimate.total // MB),
+            budget_MB=budget // MB,
+            fits=estimate.total <= budget and host <= (host_budget or host),
+            token_budget=plan.token_budget,
+            checkpointed_layers=plan.checkpointed_layers,
+            engine=_name(engine),
+            stock_reason=reason,
+            host_MB=-(-host // MB),
+            host_budget_MB=host_budget and host_budget // MB,
+        )
+
+    def _stock_reason(self, model: Any, work: Workload) -> str | None:
+        """What shows without weights. The run's probe may find more."""
+        try:
+            check_arguments(self.args, self.processes, "cuda" if work.gpu else self.args.device.type)
+            parts = find_parts(model)
+            _check_attention(parts)
+            if work.longest > parts.longest:
+                raise Unsupported("an example is so long that RoPE would rescale the others in its row")
+        except Unsupported as error:
+            return str(error)
+        return None
+
+
+def _check_attention(parts: Parts) -> None:
+    """Run up to the end of the first layer, for the flat attention to refuse what it does not know."""
+
+    def stop(*_: Any) -> None:
+        raise RuntimeError  # as does a layer that reads its values on the meta device, such as a router
+
+    if not parts.causal._can_set_attn_implementation():
+        raise Unsupported("not every layer's attention goes through AttentionInterface")
+    ids = torch.zeros(1, 8, dtype=torch.int64, device="meta")
+    flat = replaced((parts.config, "_attn_implementation_internal", attention.NAME))
+    with flat, parts.layers[0].register_forward_hook(stop), torch.no_grad(), suppress(RuntimeError):
+        parts.causal.base_model(input_ids=ids, position_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+
+
+def _likely_dtype(recipe: Recipe, settings: dict[str, Any], native: list[torch.dtype]) -> torch.dtype:
+    if settings.keys() & {"bf16", "fp16"}:
+        return next((dtype for dtype, name in NAMES.items() if settings.get(name)), torch.float32)
+    return torch.bfloat16 if recipe.model.dtype == "bfloat16" else next(iter(native), torch.float32)
+
+
+def _quantization(recipe: Recipe, model: Any) -> tuple[int | None, bool]:
+    """The base's bits, and whether its scales are quantized too. A published quantization overrules the recipe's."""
+    if published := getattr(causal_lm(model).config, "quantization_config", None):
+        bits = 4 if published.get("load_in_4bit") else 8 if published.get("load_in_8bit") else published.get("bits")
+        return bits, bool(published.get("bnb_4bit_use_double_quant"))
+    return recipe.model.bits if recipe.model.finetune_type == "qlora" else None, recipe.model.double_quant
+
+
+def _name(engine: Engine) -> str:
+    names = {"deepspeed": f"DeepSpeed ZeRO-{engine.stage}", "fsdp": "FSDP2"}
+    name = names.get(engine.name, "DDP" if engine.ranks > 1 else "One process")
+    return name + " with offload" * (engine.offloads_optimizer or engine.offloads_weights)
