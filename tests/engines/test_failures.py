@@ -2,20 +2,24 @@
 
 import random
 import shutil
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import hf_ext
 from hf_ext import ending, ranks
 from hf_ext.outputs.report import samples
 from hf_ext.runner import pins
 from hf_ext.step.plan import Plan
 from hf_ext.trainer import workload
-from tests.engines.oracle import ENGINES, Planned, assert_same_update, draw_rows, start_and_oracle
+from tests.engines.oracle import ENGINES, RATE, Planned, assert_same_update, draw_rows, load_base, start_and_oracle
+from tests.parity import pad
 from tests.runner.faults import Fault
-from tests.runner.forked import read, run, snapshot
+from tests.runner.forked import command, read, run, snapshot
 
 
 @pytest.fixture(scope="module")
@@ -187,4 +191,32 @@ def test_a_hook_that_appears_on_one_rank_changes_the_step_of_all(tmp_path):
     settings, _ = start_and_oracle(tmp_path, "full", rows, 8, 0)
     plan = Plan(token_budget=192, share_prefixes=True)
     run(settings | {"fsdp": True}, Planned(plan=plan), WatchesEmbeddings(step=1, rank=1), ranks=2).ok()
+    assert_same_update(tmp_path)
+
+
+@dataclass
+class UsersScript(Fault):
+    """Runs in the command's place: the drop-in Trainer, on a process group that Accelerate starts."""
+
+    folder: Path | None = None
+    rows: list | None = None
+
+    def install(self):
+        keys = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+        keys |= {"per_device_train_batch_size": 2, "num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+        args = hf_ext.TrainingArguments(self.folder / "run", save_strategy="no", report_to="none", **keys)
+        model, callbacks = load_base(self.folder / "base", "full"), [out_of_memory(2)] * (args.process_index == 1)
+        trainer = hf_ext.Trainer(model, args, pad, self.rows, callbacks=callbacks)
+        trainer.train()
+        trainer.save_model(self.folder / "run/final")
+        sys.exit()
+
+
+def test_the_drop_in_trainer_repeats_a_step_on_all_ranks_one_of_which_was_given_no_label(tmp_path):
+    rows = list(draw_rows(random.Random(1), 4, 2, steps=4))[:12]
+    for row in rows[2:4] + rows[6:8]:
+        row["labels"] = [-100] * len(row["labels"])
+    start_and_oracle(tmp_path, "full", rows, 4, 0)
+    output = command([], Planned(), UsersScript(folder=tmp_path, rows=rows), ranks=2).ok().output
+    assert output.count("Out of memory, so this step is repeated") == 1
     assert_same_update(tmp_path)
