@@ -2,11 +2,12 @@
 
 import io
 import math
-from contextlib import nullcontext, redirect_stderr, suppress
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from hf_ext.attributes import replaced
 from hf_ext.commands.findings import Memory
@@ -21,6 +22,7 @@ from hf_ext.step.examples import Unsupported
 from hf_ext.step.memory import Footprint, Workload
 from hf_ext.step.parts import Parts, causal_lm, find_parts
 from hf_ext.step.plan import Plan
+from hf_ext.step.planner import one_line
 from hf_ext.step.state import Engine
 from hf_ext.trainer.workload import build_workload, check_arguments, describe_engine
 
@@ -112,18 +114,32 @@ class Machine:
         return None
 
 
+class _Attends(Exception):
+    pass
+
+
+class _UntilAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.hf_ext.attend.default:
+            raise _Attends
+        return func(*args, **(kwargs or {}))
+
+
 def _check_attention(parts: Parts) -> None:
-    """Run up to the end of the first layer, for the flat attention to refuse what it does not know."""
+    """Run the model up to its first attention, which refuses what it does not know."""
 
-    def stop(*_: Any) -> None:
-        raise RuntimeError  # as does a layer that reads its values on the meta device, such as a router
-
-    if not parts.causal._can_set_attn_implementation():
+    def passed_by(*_: Any) -> None:
         raise Unsupported("not every layer's attention goes through AttentionInterface")
+
     ids = torch.zeros(1, 8, dtype=torch.int64, device="meta")
     flat = replaced((parts.config, "_attn_implementation_internal", attention.NAME))
-    with flat, parts.layers[0].register_forward_hook(stop), torch.no_grad(), suppress(RuntimeError):
-        parts.causal.base_model(input_ids=ids, position_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    try:
+        with flat, parts.layers[0].register_forward_hook(passed_by), torch.no_grad(), _UntilAttention():
+            parts.causal.base_model(input_ids=ids, position_ids=ids, attention_mask=ids + 1, use_cache=False)
+    except (_Attends, RuntimeError):  # The latter is from a model that reads values, which the meta device lacks.
+        return
+    except Exception as error:  # as in the run
+        raise Unsupported(one_line(error)) from error
 
 
 def _likely_dtype(recipe: Recipe, settings: dict[str, Any], native: list[torch.dtype]) -> torch.dtype:

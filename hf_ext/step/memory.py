@@ -1,6 +1,7 @@
 """Estimate a step's memory from the model's shapes, and choose the fastest plan that fits. No weights are needed."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -75,7 +76,8 @@ class Footprint:
         causal = causal_lm(model)
         config = causal.config.get_text_config()
         layers = decoder_layers(model) or [model]
-        self.heads = getattr(config, "num_attention_heads", 1)
+        kinds = list(config.per_layer_config) if config.is_heterogeneous else [config]
+        self.heads = max(getattr(each, "num_attention_heads", 1) for each in kinds)
         self.layers, self.width, self.vocabulary = len(layers), config.hidden_size, config.vocab_size
         weights = weights_of(model, bits, double_quant)
         self.state = lasting_state([*weights.values()], work.engine, work.optimizer, size, work.gpu)
@@ -107,13 +109,8 @@ class Footprint:
         adapted = [m for layer in layers for m in layer.modules() if getattr(m, "lora_A", None)]
         self.adapter_inputs = sum(m.in_features for m in adapted) * size / self.layers
         self.dora_outputs = sum(m.out_features for m in adapted if m.lora_variant) * 8 / self.layers
-
-        head_size = getattr(config, "head_dim", None) or self.width // self.heads
-        key_heads = getattr(config, "num_key_value_heads", None) or self.heads
-        # Flash attention's backward pass holds each key and value, their gradients, those again for each query head
-        # that shares them, and one gradient in fp32.
-        self.key = head_size * (key_heads * (4 * size + 4) + self.heads * 2 * size * (self.heads > key_heads))
-        self.keeps_scores = causal.config._attn_implementation == "eager" and hasattr(config, "num_attention_heads")
+        self.key = max(_key_bytes(each, size) for each in kinds)
+        self.keeps_scores = causal.config._attn_implementation == "eager" and self.heads > 1
 
     def estimate(self, plan: Plan) -> Estimate:
         work, size, tokens = self.work, self.work.dtype.itemsize, plan.worst_tokens
@@ -222,6 +219,17 @@ class Footprint:
         if self.dequantized and not plan.keep_dequantized:
             fixed += (400 if self.work.gpu else 150) * (1 + again / 2)
         return 1 + again / (3 if self.trains_matrices else 2) + fixed / plan.token_budget + 8 / plan.head_rows
+
+
+def _key_bytes(config: Any, size: int) -> int:
+    """What flash attention's backward pass holds for a key.
+
+    That is the key and the value, their gradients, those again for each query head that shares them, and one in fp32.
+    """
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return head_size * (key_heads * (4 * size + 4) + heads * 2 * size * (heads > key_heads))
 
 
 def _gathered(weights: list[Weight], layers: list[list[Weight]], work: Workload) -> int:

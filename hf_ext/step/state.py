@@ -75,7 +75,9 @@ class State:
 def lasting_state(weights: Sequence[Weight], engine: Engine, optimizer: Optimizer, size: int, gpu: bool) -> State:
     """`size` is the bytes of an element in the compute type. A CPU is its own host, so there offload frees nothing."""
     if engine.name == "deepspeed":  # which holds the model in the compute type, and fp32 copies of what is trained
-        weights = [weight if weight.scales else replace(weight, size=size) for weight in weights]
+        # ZeRO-3 leaves PEFT's fp32 adapter as it is on a base that was split while loading: one without quantization.
+        as_made = engine.stage == 3 and not all(w.trained for w in weights) and not any(w.scales for w in weights)
+        weights = [w if w.scales or (w.trained and as_made) else replace(w, size=size) for w in weights]
         device, host = (_zero3 if engine.stage == 3 else _zero if engine.stage else _zero0)(
             weights, engine, optimizer, size, gpu and not engine.offloads_optimizer
         )
@@ -135,12 +137,17 @@ def _zero(weights: Sequence[Weight], engine: Engine, optimizer: Optimizer, size:
 def _zero3(
     weights: Sequence[Weight], engine: Engine, optimizer: Optimizer, size: int, gpu: bool
 ) -> tuple[State, State]:
-    shares = [math.ceil(weight.count / engine.ranks) for weight in weights if weight.trained]
-    share, bucket = sum(shares), size * engine.bucket
-    at_once = min(share, engine.sub_group + max(shares, default=0))
+    shares = [Weight((math.ceil(w.count / engine.ranks),), w.size, trained=True) for w in weights if w.trained]
+    share, wide = sum(part.count for part in shares), sum(part.count for part in shares if part.size == 4)
+    # Weights in fp32 beside a 16-bit model have a bucket of their own.
+    bucket = size * engine.bucket + 4 * min(engine.bucket, wide * engine.ranks) * (size < 4)
+    at_once = min(share, engine.sub_group + max((part.count for part in shares), default=0))
     stepping = _flat_optimizer(share, at_once, engine, optimizer, size, gpu)
-    gradients = share * ((4 if engine.accumulates_in_fp32 else size) + 4 * engine.offloads_optimizer)
-    stepping = replace(stepping, gradients=gradients, prepared=stepping.prepared + gradients)
+    gradients = (4 * share if engine.accumulates_in_fp32 else _nbytes(shares)) + 4 * share * engine.offloads_optimizer
+    # A shard in fp32 is its own master, if both are in one place.
+    spared = 4 * wide * (not engine.offloads_optimizer and not engine.offloads_weights)
+    moments, prepared = stepping.optimizer - spared, stepping.prepared - spared + gradients
+    stepping = replace(stepping, gradients=gradients, optimizer=moments, prepared=prepared)
     device, host = (State(), stepping) if engine.offloads_optimizer else (stepping, State())
     shards = sum(math.ceil(weight.nbytes / engine.ranks) for weight in weights)
     moved = shards * engine.offloads_weights

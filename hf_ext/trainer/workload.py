@@ -12,11 +12,13 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
+from hf_ext.engines.zero import GATHERED_LAYERS
 from hf_ext.step.budget import MB, budget_bytes
 from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.memory import Footprint, Workload
 from hf_ext.step.parts import causal_lm, decoder_layers, is_causal_lm, is_from_libraries
+from hf_ext.step.shapes import weights_of
 from hf_ext.step.state import Engine, Optimizer
 from hf_ext.trainer.arguments import PlannerArguments, is_chosen
 
@@ -152,7 +154,7 @@ def describe_engine(
     fsdp: Mapping[str, Any] | None,
     bits: int | None = None,
 ) -> Engine:
-    """From DeepSpeed's configuration or `fsdp_config`, whichever is in use."""
+    """From DeepSpeed's configuration or `fsdp_config`, whichever is in use. `bits` is a quantization to come."""
     if fsdp is not None:
         offloads, reshards = bool(fsdp.get("cpu_offload")), str(fsdp.get("reshard_after_forward")).lower() != "false"
         return Engine("fsdp", ranks, 3, offloads, offloads, reshards)
@@ -160,8 +162,11 @@ def describe_engine(
         return Engine("ddp", ranks)
     zero = {key.removeprefix("stage3_"): value for key, value in deepspeed.get("zero_optimization", {}).items()}
     stage, width = int(zero.get("stage", 0)), causal_lm(model).config.get_text_config().hidden_size
+    weights = weights_of(model, bits)
+    layer = max((sum(weights[p].stored for p in each.parameters()) for each in decoder_layers(model)), default=0)
+    zero = {key: layers * layer for key, layers in GATHERED_LAYERS.items()} | zero  # as `limit_gathered` will
 
-    def elements(key: str, default: float, auto: float = 0) -> int:
+    def elements(key: str, default: float = 0, auto: float = 0) -> int:
         """With DeepSpeed's default, and what Trainer makes of "auto"."""
         return int(auto if zero.get(key) == "auto" else float(zero.get(key, default)))
 
@@ -178,8 +183,8 @@ def describe_engine(
         overlaps=bool(zero.get("overlap_comm")),
         bucket=elements("reduce_bucket_size", 5e8, width**2),
         persistent=elements("param_persistence_threshold", 1e5, 10 * width),
-        prefetch=min(elements("prefetch_bucket_size", 5e7, 0.9 * width**2), elements("max_live_parameters", 1e9)),
-        reuse_distance=elements("max_reuse_distance", 1e9),
+        prefetch=min(elements("prefetch_bucket_size", 5e7, 0.9 * width**2), elements("max_live_parameters")),
+        reuse_distance=elements("max_reuse_distance"),
         sub_group=elements("sub_group_size", 1e9),
     )
 
@@ -201,13 +206,16 @@ def stock_step_warning(trainer: Any) -> str | None:
     if not is_causal_lm(model) or not decoder_layers(model) or args.device.type not in ("cpu", "cuda"):
         return None
     causal = causal_lm(model)
-    context = getattr(causal.config.get_text_config(), "max_position_embeddings", None) or 2**20
+    config = causal.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or 2**20
     longest, _, known = example_sizes(trainer, trainer.train_dataset, context)
+    if not known or not hasattr(config, "hidden_size"):
+        return None
     dtype = autocast_dtype(trainer) or next(causal.get_input_embeddings().parameters()).dtype
     work = _work_of(trainer, model, dtype, longest)
     needed = Footprint(model, work).estimate_stock(work.checkpointed or 0).total
     budget = budget_bytes(args.device, getattr(args, "max_memory_MB", None))
-    if needed <= budget or not known:
+    if needed <= budget:
         return None
     smaller = "a smaller per_device_train_batch_size or " * (work.batch > 1)
     return (

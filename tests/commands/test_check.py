@@ -141,6 +141,10 @@ def test_a_model_on_the_stock_step_is_sized_with_all_its_logits(check_8b):
         ("falcon", {}),
         ("falcon", {"alibi": True}),
         ("bloom", {}),
+        (
+            "gemma4_text",
+            {"num_key_value_heads": 2, "vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 8},
+        ),
         ("mixtral", {"num_local_experts": 2, "num_key_value_heads": 2}),
         ("gpt_oss", {"num_local_experts": 4, "num_key_value_heads": 2, "head_dim": 16}),
     ],

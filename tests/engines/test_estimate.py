@@ -22,6 +22,8 @@ CASES = {
     "zero1_full": {"deepspeed": "zero1"},
     "zero2_lora": {"deepspeed": "zero2", "finetune_type": "lora"},
     "zero3_full": {"deepspeed": "zero3"},
+    "zero3_lora": {"deepspeed": "zero3", "finetune_type": "lora"},
+    "fsdp_qlora": {"fsdp": True, "finetune_type": "qlora"},
 }
 RESUMED = ("fsdp_full", "zero3_full")
 
@@ -56,10 +58,10 @@ def test_the_estimate_is_within_a_tenth_of_what_a_rank_holds_and_never_under(cas
     assert held <= sum(ranks[0]["state"]) <= 1.1 * held
 
 
-@pytest.mark.parametrize("case", ["ddp_qlora_fp32", "zero1_full", "zero3_full", "zero3_full_resumed"])
+@pytest.mark.parametrize("case", ["ddp_qlora_fp32", "zero1_full", "zero3_full", "zero3_full_resumed", "zero3_lora"])
 def test_what_exists_before_the_first_step_is_counted_once(case, jobs):
     held, counted = jobs.result(case)["before"]
-    assert counted == pytest.approx(held, rel=0.03)
+    assert held <= counted <= 1.05 * held
 
 
 def test_a_resumed_rank_counts_its_own_shard_of_the_optimizer(jobs):
@@ -77,4 +79,4 @@ def test_check_gives_the_runs_estimate_without_weights_or_ranks(case, jobs, home
     machine = Machine(recipe, gpus=2)
     footprint = machine.footprint(empty_model(recipe.model, tiny_tokenizer(), machine.dtype), 24, None)
     found = [footprint.weights, footprint.gradients, footprint.optimizer]
-    assert found == pytest.approx(jobs.result(case)["state"], rel=1e-3)
+    assert [*found, footprint.gathered] == pytest.approx([*(run := jobs.result(case))["state"], run["gathered"]], 1e-3)

@@ -14,6 +14,7 @@ from tests.engines.jobs import run_recipe
 
 def live_bytes(trainer):
     """Every storage that Python can reach, the weights' gradients, and DDP's buckets, which only C++ holds."""
+    torch.distributed.barrier()  # gloo's threads hold a collective's tensors for a moment after it
     gc.collect()
     found = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
     found += [tensor.grad for tensor in found if tensor.is_leaf and tensor.grad is not None]
@@ -42,6 +43,7 @@ def weigh(folder, **settings):
             plan(*args)
             footprint, engine = trainer._planner.footprint, trainer.model_wrapped
             seen["state"] = [footprint.weights, footprint.gradients, footprint.optimizer]
+            seen["gathered"] = footprint.gathered
             seen["before"] = [live_bytes(trainer), footprint.weights + state_held(trainer, footprint)]
             if trainer.is_deepspeed_enabled:
                 engine.step = weighing(engine.step)
