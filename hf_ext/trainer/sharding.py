@@ -1,6 +1,5 @@
 """Keep a rank of ZeRO-3 or FSDP2 to its shard and the layers at work."""
 
-import re
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from hf_ext.attributes import replaced
 from hf_ext.engines.zero import limit_gathered
 from hf_ext.model.split import let_go_of_weights, quantized_layers, visible_to_fsdp
+from hf_ext.outputs.tensors import saved_tensors
 
 
 class Sharding(transformers.Trainer):
@@ -22,7 +22,7 @@ class Sharding(transformers.Trainer):
             if self._is_zero3():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_pack, _unpack))
             elif self.accelerator.is_fsdp2:
-                load = partial(_load_without_scales, state_dict.set_model_state_dict)
+                load = partial(_load_known, state_dict.set_model_state_dict)
                 stack.enter_context(replaced((state_dict, "set_model_state_dict", load)))
             return super().train(*args, **kwargs)
 
@@ -47,10 +47,12 @@ class Sharding(transformers.Trainer):
             return prepare(*objects)
 
 
-def _load_without_scales(load: Any, model: nn.Module, saved: dict[str, Any], **options: Any) -> Any:
-    """Where FSDP has left a 4-bit base whole, its checkpoints hold the base's scales, which a split one cannot take."""
-    own = {key: value for key, value in saved.items() if not re.search(r"\.weight\.(absmax|quant_|nested_)", key)}
-    return load(model, own, **options)
+def _load_known(load: Any, model: nn.Module, saved: dict[str, Any], *, options: Any = None) -> Any:
+    """Loading an adapter fails on two things that its checkpoint may hold: tied rows' second name, and 4-bit scales."""
+    if options and not options.strict:
+        first_names = set({id(tensor): name for name, tensor in reversed(saved_tensors(model).items())}.values())
+        saved = {name: value for name, value in saved.items() if name in first_names}
+    return load(model, saved, options=options)
 
 
 class _View(NamedTuple):

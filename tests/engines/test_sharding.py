@@ -1,4 +1,4 @@
-"""What four CPU ranks hold and save under ZeRO-3 and FSDP2, against a plain loop in one process."""
+"""What CPU ranks hold and save under ZeRO-3 and FSDP2, against a plain loop in one process."""
 
 import json
 import math
@@ -29,7 +29,9 @@ from tests.engines.held import (
     settings,
 )
 from tests.engines.jobs import run_recipe
+from tests.engines.ranks import Jobs
 from tests.model.build import load, saved
+from tests.runner.forked import assert_same_weights
 from tests.tiny import tiny_model, tiny_tokenizer
 
 QLORA = {"finetune_type": "qlora"}
@@ -56,15 +58,18 @@ def slow_first_rank(folder, **keys):
         return run_recipe(folder, ddp_timeout=3, **keys)
 
 
-def nan_at_second_pass(folder, **keys):
-    passes = []
+def nan_at_second_step(folder, **keys):
+    factor, training_step = [1], hf_ext.Trainer.training_step
+
+    def step(trainer, *args):
+        factor[0] = math.nan if trainer.state.global_step == 1 else 1
+        return training_step(trainer, *args)
 
     def poisoned(*args):
         loss, statistics = head_loss(*args)
-        passes.extend([1] * loss.requires_grad)
-        return loss * (math.nan if loss.requires_grad and len(passes) == 4 else 1), statistics
+        return loss * factor[0], statistics
 
-    with patch("hf_ext.step.flat_model.head_loss", poisoned):
+    with patch("hf_ext.step.flat_model.head_loss", poisoned), patch.object(hf_ext.Trainer, "training_step", step):
         return run_recipe(folder, **keys)
 
 
@@ -101,39 +106,52 @@ def home(tmp_path_factory):
     folder, size = tmp_path_factory.mktemp("sharding"), {"vocab_size": len(tiny_tokenizer())}
     # Odd sides, so that the shards are unequal.
     saved(tiny_model(attention_bias=True, intermediate_size=67, **size), folder / "small")
+    saved(tiny_model(tie_word_embeddings=True, **size), folder / "tied")
     saved(tiny_model("falcon", num_hidden_layers=4, **size), folder / "falcon")
     (folder / "weights").write_text(str(deep_base(folder / "deep", 64)))
     return folder
 
 
+def planned(home, function, base):
+    chosen = {name: ENGINES[engine] | keys for name, (engine, model, keys) in CASES.items() if model == base}
+    return {name: (function, settings(home, base, **keys)) for name, keys in chosen.items()}
+
+
+@pytest.fixture(scope="module")
+def deep_jobs(home):
+    (home / "deep_jobs").mkdir()
+    return on_four_ranks(planned(home, held_by_phase, "deep"), home / "deep_jobs")
+
+
 @pytest.fixture(scope="module")
 def jobs(home):
-    plan = {
-        name: (held_by_phase if model == "deep" else run_recipe, settings(home, model, **ENGINES[engine], **keys))
-        for name, (engine, model, keys) in CASES.items()
-    }
+    plan = planned(home, run_recipe, "small")
     whole_norm = {"added_tokens": ["<a>"], "lora_modules_to_save": ["norm"], "bf16": True}
     plan["zero3-bf16"] = (run_recipe, settings(home, "small", deepspeed="zero3", **whole_norm))
     unchecked = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True, "check_grad_overflow": False}}
-    plan["zero2-bf16"] = (nan_at_second_pass, settings(home, "small", deepspeed=unchecked, bf16=True))
+    plan["zero2-bf16"] = (nan_at_second_step, settings(home, "small", deepspeed=unchecked, bf16=True))
     plan["slow"] = (slow_first_rank, settings(home, "small", fsdp=True, max_steps=1))
+    tied = settings(home, "tied", fsdp=True, added_tokens=["<a>"], save_steps=2, **QLORA)
+    plan["straight"] = (run_recipe, tied)
+    plan["resumed"] = (run_recipe, tied | {"resume_from_checkpoint": home / "jobs/straight/checkpoint-2"})
     script = {"model_dir": home / "falcon", "quantized": True}
     plan |= {f"script-{engine}": (own_script, script | keys) for engine, keys in ENGINES.items()}
     plan["script-transposed"] = (own_script, script | ENGINES["zero3"] | {"quantized": False})
     (home / "jobs").mkdir()
-    return on_four_ranks(plan, home / "jobs")
+    return Jobs("torchrun", plan, home / "jobs")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_rank_never_holds_much_more_than_its_quarter_of_a_4bit_base(home, jobs, engine):
-    held = most_held(jobs, engine, int((home / "weights").read_text()) / 2)
+def test_a_rank_never_holds_much_more_than_its_quarter_of_a_4bit_base(home, deep_jobs, engine):
+    held = most_held(deep_jobs, engine, int((home / "weights").read_text()) / 2)
     assert min(held.values()) >= 0.25
     assert max(held.values()) < 0.45, held
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_split_quantized_base_trains_the_adapter_of_one_process(home, jobs, name):
+def test_a_split_quantized_base_trains_the_adapter_of_one_process(home, request, name):
     _, base, keys = CASES[name]
+    jobs = request.getfixturevalue("deep_jobs" if base == "deep" else "jobs")
     model, _ = load(home / base, lora_dropout=0, **keys)
     start = {key: tensor.clone() for key, tensor in get_peft_model_state_dict(model).items()}
     trained = [p for p in model.parameters() if p.requires_grad]
@@ -152,6 +170,11 @@ def test_a_split_quantized_base_trains_the_adapter_of_one_process(home, jobs, na
     )
     error, change = (torch.cat([(one[key] - expected[key]).flatten() for key in expected]) for one in (found, start))
     assert error.norm() < 1e-4 * change.norm()
+
+
+def test_a_split_base_with_tied_token_rows_resumes_under_fsdp(jobs):
+    assert jobs.result("resumed")["applied_lr"] == [0.1]
+    assert_same_weights(jobs.folder / "resumed/final", jobs.folder / "straight/final")
 
 
 def test_dora_gives_sample_answers_under_zero3(jobs):
