@@ -51,6 +51,8 @@ def main(argv: list[str] | None = None) -> int:
         with signals.handled(), naming_full_disk():
             return _launch(argv, signals, ending)
     except BaseException as error:
+        if isinstance(error, OSError) and error.filename:
+            return ending.fail(RunError(f"{error.filename}: {error.strerror}. Mend that, and run the command again."))
         if not isinstance(error, RunError | Stopped) and (ending.ranks == 1 or isinstance(error, SystemExit)):
             raise
         return ending.fail(error)

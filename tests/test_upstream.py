@@ -26,7 +26,7 @@ PRIVATE = {
         _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
         generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats""",
-    "torch": """_dynamo.mark_dynamic _softmax_backward_data ops.aten._flash_attention_forward
+    "torch": """_dynamo.mark_dynamic Tensor._base _softmax_backward_data ops.aten._flash_attention_forward
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
         ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
         ops.mkldnn._reorder_linear_weight ops.mkldnn._is_mkldnn_bf16_supported

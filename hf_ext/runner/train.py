@@ -75,7 +75,8 @@ class _Records(TrainerCallback):
             say_plan(self.trainer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.take_over()
+        if not self.trainer.guard.skipped:
+            self.take_over()
 
     def take_over(self) -> None:
         claim = self.trainer.claim

@@ -200,7 +200,9 @@ class RunTrainer(Trainer):
             self._advance_schedule(step)
         if not self.guard.in_streak:
             self._vouch()
-        saves = self.args.save_strategy != "no"
+        # Until a step has been taken, the checkpoints in the folder may be those of a run that is to be overwritten.
+        saves = self.args.save_strategy != "no" and not self.claim.earlier_run
+        self.control.should_save &= saves
         with self.last_good.named():
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
             self.guard.stop_if_diverged(step)
@@ -218,7 +220,8 @@ class RunTrainer(Trainer):
         if stop:
             saved = f"Saved step {step}. Run the same command again to go on."
             saved += f" That step was skipped. {self.last_good.advice()}" if self.guard.skipped else ""
-            raise Stopped(int(stop), saved if saves else 'Nothing was saved, because save_strategy is "no".')
+            why = "every step was skipped" if self.claim.earlier_run else 'save_strategy is "no"'
+            raise Stopped(int(stop), saved if saves else f"Nothing was saved, because {why}.")
         self._step_began_at += time.monotonic() - began
 
     # ---- Checkpoints ----

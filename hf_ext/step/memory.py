@@ -41,10 +41,6 @@ class Workload:
         """Whether an engine gathers each weight only while its module runs."""
         return self.engine.stage == 3
 
-    @property
-    def weight_shards(self) -> int:
-        return self.engine.ranks if self.sharded else 1
-
 
 @dataclass(frozen=True)
 class Estimate:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_ext.console import say
 from hf_ext.step.exact import in_fp32
@@ -66,7 +68,9 @@ class FastEvaluation(FastTraining):
         """Best checkpoints, early stopping and plateau schedules all go by `metric_for_best_model`."""
         args = self.args
         steers = args.metric_for_best_model is not None or self.hp_search_backend is not None
-        if not steers or args.bf16_full_eval or args.fp16_full_eval:
+        # Layers of other kinds, such as nn.LSTM, may refuse weights that are converted only as they are read.
+        known = isinstance(getattr(self.model, "_orig_mod", self.model), PreTrainedModel | PeftModel)
+        if not (steers and known) or args.bf16_full_eval or args.fp16_full_eval:
             return False
         # An fp32 adapter's output is rounded on a 16-bit base even without autocast.
         types = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}

@@ -137,15 +137,14 @@ class FastTraining(HostLoading):
         compile = workload.chosen(self.args, "torch_compile")
         if compile is None:
             compile = compiling_repays(steps * work.examples * max(mean), model.num_parameters(), steps, work.gpu)
-        state = [t for s in getattr(self.optimizer, "state", {}).values() for t in s.values() if torch.is_tensor(t)]
-        held = sum(t.nbytes for t in state if t.device.type == self.args.device.type) // work.weight_shards
         planner = Planner(flat, work, budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None)), gather)
         saved = Plan(**self.saved_plan) if self.saved_plan and steps else None
+        held = workload.state_held(self, planner.footprint)
         planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))
         return planner
 
     def _use_stock_step(self, reason: str) -> None:
-        if reason != self.stock_reason:
+        if changed := reason != self.stock_reason:
             say(f"Using the stock step, because {reason}.")
         self._release_weights()
         self._planner, self.stock_reason = None, reason
@@ -153,6 +152,8 @@ class FastTraining(HostLoading):
         unset = workload.chosen(self.args, "activation_checkpointing") is None
         if wanted and unset and getattr(self.model, "supports_gradient_checkpointing", False):
             self.model.activation_checkpointing_enable()
+        if changed and self.is_in_train and (warning := workload.stock_step_warning(self)):
+            say(warning)
 
     def _read_examples(self, flat: FlatModel, batches: list[Any]) -> list[Example]:
         """The examples of all ranks' batches. If one rank raises Unsupported, all do."""

@@ -8,7 +8,7 @@ import pytest
 from hf_ext.cli import main
 from hf_ext.outputs.merge import merge
 from tests.hub import hub
-from tests.runner.faults import KillAfter, Signal
+from tests.runner.faults import KillAfter, Poison, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, read, run, snapshot
 
 __all__ = ["hub"]
@@ -99,3 +99,10 @@ def test_nothing_of_a_merge_of_the_users_own_goes_into_the_next_runs(again, fini
     assert snapshot(finished / "merged-kept") == before
     assert not (own / "special_tokens_map.json").exists()
     assert snapshot(finished / "checkpoint-12") == {"README.md": b"mine"}
+
+
+def test_steps_that_are_all_skipped_do_not_cost_the_earlier_run_its_checkpoints(base, stopped):
+    before = snapshot(stopped)
+    result = run(base | {"output_dir": stopped, "overwrite_output_dir": True}, Poison(step=1, last=12))
+    assert result.status == 1 and "diverged" in result.output
+    assert snapshot(stopped) == before

@@ -108,3 +108,8 @@ def test_a_stock_step_that_looks_too_large_is_named_with_what_to_try(tmp_path):
     assert workload.stock_step_warning(build(hf_ext, model, tmp_path, rows(16, 4), **sizes)) is None
     warning = workload.stock_step_warning(build(hf_ext, model, tmp_path, rows(500, 4), **sizes))
     assert "a batch of 4 x 500 tokens" in warning and "per_device_train_batch_size" in warning
+
+
+def test_a_run_on_the_stock_step_says_once_that_it_looks_too_large(tmp_path, capsys):
+    build(hf_ext, tiny_model("bloom"), tmp_path, rows(64, 4), max_steps=2, max_memory_MB=700).train()
+    assert capsys.readouterr().err.count("The stock step needs about") == 1
