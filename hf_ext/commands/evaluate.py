@@ -44,7 +44,7 @@ def evaluate(run: OutputFolder, as_json: bool, eval_subset: int | None, **data_k
         raise UserError(f"--{min(data_keys)} describes new data, so it needs --dataset.")
     require_same_base(run)
     tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=start.trust_remote_code)
-    own = load_tokenizer(start)
+    own = load_tokenizer(start, trained=True)
     tokenizer.eos_token = own.eos_token  # Texts end as they did in training; final/ has the end of a turn as EOS.
     sources = (
         _new_data(run, tokenizer, eval_subset, data_keys)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.model.download import ADAPTER_WEIGHTS, download
-from hf_ext.model.pretrained import adapter_files, fetch, model_files, tokenizer_files
+from hf_ext.model.pretrained import adapter_files, base_folder, fetch, tokenizer_files
 from hf_ext.outputs.moved import weights_fingerprint
 from hf_ext.recipe.arguments import ModelArguments
 
 _FOLDERS: dict[str, Any] = {
-    "model_name_or_path": model_files,
+    "model_name_or_path": base_folder,
     "tokenizer_name_or_path": tokenizer_files,
     "adapter_name_or_path": adapter_files,
 }
@@ -25,7 +25,7 @@ def newest_commits(model: ModelArguments) -> dict[str, str]:
 
 def at_commits(model: ModelArguments, commits: dict[str, str]) -> ModelArguments:
     """Only the base has a key for its revision, so the others become their folders in the cache."""
-    model = at_commit(model, commits.get("model_name_or_path"))
+    model = replace(model, model_revision=commits.get("model_name_or_path", model.model_revision))
     for key, weights in (("tokenizer_name_or_path", ()), ("adapter_name_or_path", ADAPTER_WEIGHTS)):
         if key in commits and (name := getattr(model, key)) and not Path(name).exists():
             folder = fetch(
@@ -33,10 +33,6 @@ def at_commits(model: ModelArguments, commits: dict[str, str]) -> ModelArguments
             )
             model = replace(model, **{key: str(folder)})  # type: ignore[arg-type]
     return model
-
-
-def at_commit(model: ModelArguments, commit: str | None) -> ModelArguments:
-    return replace(model, model_revision=commit or model.model_revision)
 
 
 def local_weights(model: ModelArguments) -> dict[str, str]:

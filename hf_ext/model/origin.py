@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from hf_ext.model.pretrained import model_files
+from hf_ext.model.pretrained import base_folder
 from hf_ext.recipe.arguments import ModelArguments
 
 
@@ -22,7 +22,7 @@ class Origin:
 
 def note_origin(base: Any, model: ModelArguments) -> None:
     """A loaded model knows neither its commit nor its cache."""
-    own, named = model_files(model).absolute(), model.tokenizer_name_or_path
+    own, named = base_folder(model).absolute(), model.tokenizer_name_or_path
     if named and named != model.model_name_or_path:
         # A merge can do without these files, so it does not depend on their still being there.
         base.hf_ext_origin = Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])))

@@ -28,7 +28,7 @@ def fetch(key: str, name: str, load: Callable[[], Any]) -> Any:
         return with_retries(load, f"Downloading {name}")
 
 
-def model_files(model: ModelArguments) -> Path:
+def base_folder(model: ModelArguments) -> Path:
     """The folder with the base's config, tokenizer, generation and processor files, at its revision. Only read it."""
     return _folder(model, "model_name_or_path", "config.json")
 
@@ -50,7 +50,7 @@ def load_config(model: ModelArguments) -> Any:
             f'model_name_or_path "{name}" holds an adapter. Give it as adapter_name_or_path, '
             "and its base model as model_name_or_path."
         )
-    source = _source(model, model_files(model))
+    source = _source(model, base_folder(model))
     config = fetch("model_name_or_path", name, lambda: AutoConfig.from_pretrained(name, **source))
     custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not custom:
@@ -67,8 +67,8 @@ def context_length(config: Any) -> int | None:
     return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
 
-def load_tokenizer(model: ModelArguments) -> Any:
-    """The tokenizer with the recipe's tokens added. It always has a pad token."""
+def load_tokenizer(model: ModelArguments, trained: bool = False) -> Any:
+    """The tokenizer with the recipe's tokens added, and always a pad token. Once `trained`, no token is refused."""
     key = _tokenizer_key(model)
     name, folder = getattr(model, key), _folder(model, key, _TOKENIZER_FILES)
     options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "cache_dir": model.cache_dir}
@@ -85,9 +85,12 @@ def load_tokenizer(model: ModelArguments) -> Any:
     tokenizer.name_or_path = name
     # Ids from here on are new to the model, even where its padded embedding already has rows for them.
     tokenizer.first_new_id = len(tokenizer)
-    add_tokens(tokenizer, model.added_tokens or [], "added_tokens")
+    if trained:
+        tokenizer.add_tokens(model.added_tokens or [])
+    else:
+        add_tokens(tokenizer, model.added_tokens or [], "added_tokens")
     if model.pad_token is not None:
-        if model.pad_token not in tokenizer.get_added_vocab():
+        if not trained and model.pad_token not in tokenizer.get_added_vocab():
             add_tokens(tokenizer, [model.pad_token], "pad_token", special=True)
         tokenizer.add_special_tokens({"pad_token": model.pad_token})
     elif tokenizer.pad_token is None:

@@ -1,8 +1,6 @@
 """Merge a run's adapter into its base, one layer at a time, and check the result against the adapter."""
 
 import gc
-import resource
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +26,7 @@ from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments, require_same_base
 from hf_ext.outputs.weights import stored_tensors, write_weights
 from hf_ext.recipe.arguments import ModelArguments
-from hf_ext.step.budget import MB
+from hf_ext.step.budget import MB, peak_bytes
 
 SHARDS_IN_BUDGET = 16  # A shard is held while it is written, and again while it is read back.
 
@@ -96,7 +94,8 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
 
     run.update_metrics({"merged_eval_loss": loss, "merge_base": base})
     if (peak := run.read_metrics().get("peak_memory_MB")) is not None:
-        run.update_metrics({"peak_memory_MB": max(peak, round(_peak_bytes(run) / MB))})
+        on_gpu = not run.read_run().hardware["devices"].startswith("CPU")
+        run.update_metrics({"peak_memory_MB": max(peak, round(peak_bytes(on_gpu) / MB))})
     if loss is not None and (own := run.read_metrics().get("eval_loss")) is not None:
         say(f"Held-out loss: {own:.4f} with the adapter, {loss:.4f} merged into the {base} base.")
     write_card(run.path)
@@ -191,10 +190,3 @@ def _checked_loss(
 def _free_memory() -> None:
     gc.collect()  # A model's parts refer to each other.
     torch.cuda.empty_cache()
-
-
-def _peak_bytes(run: OutputFolder) -> int:
-    """Of this process, in the kind of memory that the run's own figure is of."""
-    if not run.read_run().hardware["devices"].startswith("CPU"):
-        return torch.cuda.max_memory_reserved()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -44,7 +44,7 @@ def training_tokenizer(run: OutputFolder) -> Any:
     model = model_arguments(run)
     if (start := Path(model.adapter_name_or_path or "")).is_absolute() and not start.exists():
         model = replace(model, adapter_name_or_path=str(run.final))
-    return load_tokenizer(model)
+    return load_tokenizer(model, trained=True)
 
 
 def as_trained(run: OutputFolder) -> dict[str, Any]:

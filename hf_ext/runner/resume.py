@@ -85,12 +85,6 @@ def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> lis
     return found
 
 
-def has_same_data(saved: RunRecord, fingerprint: str, summary: dict[str, Any]) -> bool:
-    """A stream is known by its first rows here, and by the rows that were trained once it is read again."""
-    heads = saved.data.get("stream_head"), summary.get("stream_head")
-    return heads[0] == heads[1] if all(heads) else saved.data_fingerprint == fingerprint
-
-
 def _other_content(
     key: str, saved: RunRecord, settings: dict[str, Any], recipe: Recipe, record: RunRecord
 ) -> list[str]:

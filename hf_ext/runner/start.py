@@ -20,6 +20,7 @@ from hf_ext.errors import UserError
 from hf_ext.model.identity import local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.outputs.hub import check_hub
+from hf_ext.patience import however_long
 from hf_ext.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
 from hf_ext.runner.origins import refuse_unlike_stock
@@ -50,7 +51,7 @@ def open_folder(recipe: Recipe, commits: dict[str, str], data: PreparedData) -> 
     ).at_commits(commits)
     with ExitStack() as held:
         claim: Any = None
-        with failing_together("The output folder"):
+        with failing_together("The output folder"), however_long():  # It checksums the checkpoint to resume.
             if is_rank_zero():
                 record.local_weights, record.contents = local_weights(recipe.model), contents(recipe)
                 claim = claim_folder(recipe, record, held)

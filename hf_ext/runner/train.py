@@ -1,14 +1,11 @@
 """Train, and leave final/ with the records that describe it."""
 
 import math
-import resource
-import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from hf_ext.data import PreparedData
@@ -21,6 +18,7 @@ from hf_ext.runner.rounding import say_if_16_bits_lose_the_gain
 from hf_ext.runner.summary import say_plan
 from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.runner.trainer import RunTrainer
+from hf_ext.step.budget import peak_bytes
 
 REFRESH_SECONDS = 30  # of trainer_state.json, which `hf-ext report` reads during a run
 
@@ -111,11 +109,5 @@ def _metrics(trainer: RunTrainer) -> dict[str, Any]:
         "tokens": totals["tokens"],
         "train_runtime": totals["seconds"],
         "tokens_per_second": trainer.tokens_per_second,
-        "peak_memory_MB": round(gather_numbers([_peak_bytes(trainer.args.device)]).max().item() / 2**20),
+        "peak_memory_MB": round(gather_numbers([peak_bytes(trainer.args.device.type == "cuda")]).max().item() / 2**20),
     }
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)  # What max_memory_MB bounds.
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

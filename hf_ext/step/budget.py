@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,15 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def held_bytes(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def peak_bytes(on_gpu: bool) -> int:
+    """The most that this process has held of what max_memory_MB bounds."""
+    if on_gpu:
+        return torch.cuda.max_memory_reserved()
+    import resource  # Windows has none, and the drop-in trainers run there.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def budget_bytes(device: torch.device, max_memory_MB: int | None = None) -> int:

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_ext.console import say
+from hf_ext.outputs.tensors import as_saved
 from hf_ext.step.exact import in_fp32
 from hf_ext.step.examples import Example, Unsupported
 from hf_ext.step.fast_step import ExampleLoss, score, score_unflattened
@@ -79,7 +80,8 @@ class FastEvaluation(FastTraining):
     @contextmanager
     def _in_fp32(self, rounded_to: torch.dtype | None = None) -> Iterator[None]:
         sized = self._planner.flat.sized_for_fp32(unfused=bool(rounded_to)) if self._planner else nullcontext()
-        with sized, in_fp32(getattr(self.model, "_orig_mod", self.model), self.args.device, rounded_to):
+        model, device = getattr(self.model, "_orig_mod", self.model), self.args.device
+        with sized, as_saved(model, device, bool(rounded_to)), in_fp32(model, device, rounded_to):
             yield
 
     def _plan_evaluation(self, dataset: Any) -> None:

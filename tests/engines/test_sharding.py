@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
@@ -47,7 +47,7 @@ CASES = {
 
 
 def slow_first_rank(folder, **keys):
-    """It takes longer than `ddp_timeout` to read the weights, and to checksum a checkpoint."""
+    """It takes longer than `ddp_timeout` to open the folder, to read the weights, and to checksum a checkpoint."""
 
     def slowly(function):
         return lambda *args, **kwargs: (time.sleep(4 * (os.environ["RANK"] == "0")), function(*args, **kwargs))[1]
@@ -55,6 +55,7 @@ def slow_first_rank(folder, **keys):
     with (
         patch("hf_ext.model.load.load_weights", slowly(hf_ext.model.load.load_weights)),
         patch.object(Checkpoint, "seal", slowly(Checkpoint.seal)),
+        patch("hf_ext.runner.start.claim_folder", slowly(hf_ext.runner.start.claim_folder)),
     ):
         return run_recipe(folder, ddp_timeout=3, **keys)
 
@@ -191,6 +192,15 @@ def test_deepspeeds_adapter_is_saved_from_its_fp32_copy(jobs, name):
     torch.testing.assert_close(final, last, rtol=0, atol=0)
     trained = [tensor for key, tensor in final.items() if "lora_B" in key or "norm" in key]
     assert all(tensor.dtype == torch.float32 and (tensor != tensor.bfloat16()).any() for tensor in trained)
+
+
+def test_deepspeeds_held_out_loss_is_that_of_the_saved_adapter(home, jobs):
+    base = transformers.AutoModelForCausalLM.from_pretrained(home / "small", dtype=torch.bfloat16).float()
+    reported = jobs.result("zero2-bf16")["eval_loss"][-1]
+    model = PeftModel.from_pretrained(base, jobs.folder / "zero2-bf16/final").eval()
+    labels, rows = sum(len(row) - 1 for row in ROWS), [torch.tensor([row]) for row in ROWS]
+    loss = sum(model(input_ids=ids, labels=ids, num_items_in_batch=labels).loss.item() for ids in rows)
+    assert reported == pytest.approx(loss, abs=1e-6)
 
 
 def test_deepspeed_skips_a_nan_step_whatever_its_file_says(jobs):

@@ -45,3 +45,8 @@ def test_so_is_a_templates_end_of_turn(folders, tmp_path):
     template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}<|færdig|>{% endfor %}")
     with pytest.raises(UserError, match='turns.jinja": this tokenizer would decode'):
         install_template(load_tokenizer(ModelArguments(model_name_or_path=folders["bytes"])), str(template), [])
+
+
+def test_a_model_that_was_trained_with_such_a_token_still_gets_its_tokenizer(model_dir):
+    model = ModelArguments(model_name_or_path=str(model_dir), added_tokens=["Tromsø"])
+    assert "Tromsø" in load_tokenizer(model, trained=True).get_added_vocab()

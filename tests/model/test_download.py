@@ -149,7 +149,7 @@ def test_weights_and_their_generation_settings_outlast_an_outage(hub, name, fail
 def test_the_small_files_come_whole_and_without_weights(hub, repos):
     hub.fail("preprocessor_config.json", times=CLIENT_TRIES)
     load_config(hub.model()), load_tokenizer(hub.model(adapter_name_or_path="me/adapter"))
-    found = {path.name for path in pretrained.model_files(hub.model()).iterdir()}
+    found = {path.name for path in pretrained.base_folder(hub.model()).iterdir()}
     assert {path.name for path in (repos / "base").iterdir()} - found == {
         "model.safetensors",
         "pytorch_model.bin",
