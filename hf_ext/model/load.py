@@ -16,7 +16,7 @@ from hf_ext.model.origin import note_origin
 from hf_ext.model.pretrained import download_weights, load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.sharded import gather_what_layers_read, shard_token_rows
-from hf_ext.model.split import hand_to_zero3, splitting
+from hf_ext.model.split import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
 from hf_ext.patience import however_long
 from hf_ext.ranks import from_rank_zero
@@ -45,7 +45,7 @@ def load_model(
     options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
     quantized = model.finetune_type == "qlora" or hasattr(config, "quantization_config")
     method = getattr(config, "quantization_config", {}).get("quant_method", "bitsandbytes")
-    split = bool(zero3 or args.fsdp) and quantized and method == "bitsandbytes"
+    split = bool(zero3 or (args.fsdp and FSDP_SPLITS_INTEGERS)) and quantized and method == "bitsandbytes"
     # FSDP hands out rank 0's weights shard by shard.
     empty = args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized
 

@@ -17,6 +17,8 @@ from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_h
 
 from hf_ext.attributes import replaced
 
+FSDP_SPLITS_INTEGERS = torch.__version__ >= "2.12"  # Earlier releases refuse such a weight, so there it stays whole.
+
 
 def quantized_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if _is_quantized(module._parameters.get("weight"))]

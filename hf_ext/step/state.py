@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import accumulate
 
+from hf_ext.model.split import FSDP_SPLITS_INTEGERS
 from hf_ext.step.shapes import Weight
 
 # Values that an optimizer keeps for each weight, by the first word found in its name. Adam's kind keeps two.
@@ -97,7 +98,8 @@ def _pytorch(
     weights: Sequence[Weight], engine: Engine, optimizer: Optimizer, size: int, gpu: bool
 ) -> tuple[State, State]:
     if engine.name == "fsdp":  # In mixed precision, Accelerate widens what is trained.
-        weights = [_rows(replace(w, size=4) if w.trained and size < 4 else w, engine.ranks) for w in weights]
+        weights = [replace(w, size=4) if w.trained and size < 4 else w for w in weights]
+        weights = [w if w.scales and not FSDP_SPLITS_INTEGERS else _rows(w, engine.ranks) for w in weights]
     trained = [weight for weight in weights if weight.trained]
     buckets = _nbytes(trained) if engine.name == "ddp" and engine.ranks > 1 else 0
     moments, workspace = sum(map(optimizer.state, trained)), optimizer.workspace(trained, gpu)

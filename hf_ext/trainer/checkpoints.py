@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ class SafeCheckpoints(Sharding):
         # A run that goes on from stock Trainer's checkpoint shares its empty identity, and so rotates those too.
         resumed_at = getattr(self, "_initial_global_step", 0)
         self.run_state.setdefault("run_id", "" if resumed_at else uuid.uuid4().hex[:12])
+        # The user's code may have a process group that is not the trainer's.
+        waiting = however_long if self.args.world_size > 1 else nullcontext
         try:
             if self.args.should_save:
                 commit_staged(folder)
@@ -48,7 +51,7 @@ class SafeCheckpoints(Sharding):
             with replaced((self, "_staging", True)):
                 super()._save_checkpoint(model, trial)
             self.accelerator.wait_for_everyone()
-            with however_long():
+            with waiting():
                 self._commit(checkpoint)
         except Exception as error:
             if not (isinstance(error, OSError | RuntimeError | SafetensorError) or is_disk_full(error)):
@@ -58,7 +61,7 @@ class SafeCheckpoints(Sharding):
 
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint.path))
-        with however_long():
+        with waiting():
             if self.args.should_save:
                 self._whole_steps |= {resumed_at, checkpoint.step}
                 limit, best = self.args.save_total_limit, self.state.best_model_checkpoint

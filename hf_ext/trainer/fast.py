@@ -6,6 +6,7 @@ once, and the whole step runs in the call for the last.
 
 import gc
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -152,8 +153,9 @@ class FastTraining(HostLoading):
         unset = workload.chosen(self.args, "activation_checkpointing") is None
         if wanted and unset and getattr(self.model, "supports_gradient_checkpointing", False):
             self.model.activation_checkpointing_enable()
-        if changed and self.is_in_train and (warning := workload.stock_step_warning(self)):
-            say(warning)
+        with suppress(Exception):  # What stopped the fast step's estimate may stop this one, which is only advice.
+            if changed and self.is_in_train and (warning := workload.stock_step_warning(self)):
+                say(warning)
 
     def _read_examples(self, flat: FlatModel, batches: list[Any]) -> list[Example]:
         """The examples of all ranks' batches. If one rank raises Unsupported, all do."""

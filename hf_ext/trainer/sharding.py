@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from hf_ext.attributes import replaced
 from hf_ext.engines.zero import limit_gathered
-from hf_ext.model.split import let_go_of_weights, quantized_layers, visible_to_fsdp
+from hf_ext.model.split import FSDP_SPLITS_INTEGERS, let_go_of_weights, quantized_layers, visible_to_fsdp
 from hf_ext.outputs.tensors import saved_tensors
 
 
@@ -31,10 +31,11 @@ class Sharding(transformers.Trainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         accelerator, changes = self.accelerator, list[Any]()
+        to_wrap = accelerator.is_fsdp2 and not isinstance(self.model, FSDPModule)
         if self._is_zero3():
             limit_gathered(accelerator.state.deepspeed_plugin.deepspeed_config, self.model)
             let_go_of_weights(self.model, self.args.device)
-        elif accelerator.is_fsdp2 and quantized_layers(self.model) and not isinstance(self.model, FSDPModule):
+        elif to_wrap and FSDP_SPLITS_INTEGERS and quantized_layers(self.model):
             # Upstream wraps the model and loads a checkpoint into it in one call. The shards are due in between.
             changes.append((accelerator, "prepare", partial(self._wrap_quantized, accelerator.prepare)))
             changes.append((accelerator.state.fsdp_plugin, "cpu_ram_efficient_loading", False))

@@ -145,9 +145,10 @@ def test_an_adapter_on_a_plain_module_is_pushed(hub, tmp_path):
 
 
 def test_the_users_files_in_our_folders_stay_and_are_not_sent(hub, tmp_path):
-    names = ["notes.txt", "README.md", "tokenizer.model", "trainer_state.json"]
-    files = [tmp_path / folder / name for folder in ("hub_upload", "adapter_model") for name in names]
-    for file in files:
+    names = ["notes.txt", "README.md", "trainer_state.json"]
+    folders = ("hub_upload", "adapter_model")
+    files = [tmp_path / folder / name for folder in folders for name in names]
+    for file in [*files, *(tmp_path / folder / "tokenizer.model" for folder in folders)]:
         file.parent.mkdir(exist_ok=True)
         file.write_text("my own")
     callbacks = [SavePeftModelCallback(), HubPushCallback("me/model", max_retries=0)]
@@ -158,6 +159,7 @@ def test_the_users_files_in_our_folders_stay_and_are_not_sent(hub, tmp_path):
     with pytest.raises(RunError, match="hf-ext push"):
         trainer.train()
     push(tmp_path / "hub_upload", "me/model")
+    files += [tmp_path / f"{folder}-kept/tokenizer.model" for folder in folders]  # A loader would have read these.
     assert all(file.read_text() == "my own" for file in files)
     assert b"my own" not in hub.repos["me/model"].files.values()
 

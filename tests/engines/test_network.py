@@ -49,6 +49,7 @@ def test_ranks_that_meet_on_loopback_stay_on_it_and_a_chosen_interface_is_kept(s
 def test_in_the_slurm_example_torchrun_waits_for_nearly_all_the_notice_that_slurm_gives(monkeypatch):
     script = re.search(r"#SBATCH.*?```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[0].removesuffix("```")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # which torchrun would set
+    monkeypatch.setenv(*re.search(r"export (\w+)=(\d+)", script).groups())
     words = shlex.split(re.sub(r"\$\w+", "2", script.partition("srun torchrun")[2].replace("\\\n", "")))
     notice = int(re.search(r"--signal=TERM@(\d+)", script)[1])
     assert notice - 30 <= config_from_args(parse_args(words))[0].shutdown_timeout < notice

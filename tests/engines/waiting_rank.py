@@ -17,5 +17,5 @@ def hang(argv):
 
 if __name__ == "__main__":
     assert "torch" not in sys.modules
-    run.load_recipe = hang
+    run.load_with_origins = hang
     run.main()
