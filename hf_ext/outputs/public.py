@@ -18,7 +18,8 @@ def names_local_file(key: str, text: str) -> bool:
         return bool(text) and (os.path.exists(text) or not _HUB_ID.fullmatch(text))
     if key.endswith(("_dir", "_file", "_path", "_checkpoint")):
         return text.startswith(("/", "~", "./", "../")) or (os.path.exists(text) and not _is_file_name(text))
-    return not key.isdecimal() and bool(re.match(r"/\w+/\w", text)) and os.path.exists(text)
+    here = re.match(r"/\w+/\w", text) and os.path.exists(text)
+    return not key.isdecimal() and bool(here or text.startswith(("~/", "/home/", "/Users/")))
 
 
 def is_local(key: str, text: str) -> bool:
