@@ -19,7 +19,8 @@ def kill_and_rerun(settings, folder, kills, ranks=1, tolerance=0.0, seed=0):
             if done["kills"] < kills and done["kills"] % 2:
                 faults = [KillAfter(rank=rng.randrange(ranks), seconds=rng.uniform(0, training_seconds))]
             elif done["kills"] < kills:
-                faults = [KillAtFileOperation(rank=0, count=rng.randint(1, 90))]
+                early_in_a_save = not done["kills"]  # so that even a few kills leave a staged checkpoint
+                faults = [KillAtFileOperation(rank=0, count=5 if early_in_a_save else rng.randint(1, 90))]
             result = run(settings | {"output_dir": output_dir}, *faults, ranks=ranks)
             if -9 not in result.statuses:
                 break
