@@ -11,7 +11,14 @@ from hf_ext.errors import UserError, is_disk_full
 from hf_ext.outputs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.recipe import Recipe
-from hf_ext.runner.resume import changed_settings, differences, named_checkpoint, newest_whole, refusal
+from hf_ext.runner.resume import (
+    changed_settings,
+    differences,
+    named_checkpoint,
+    newest_whole,
+    refusal,
+    refuse_stray_weights,
+)
 from hf_ext.runner.takeover import discard_all_but_models, discard_events, is_inside, refuse_to_discard_inputs
 
 _WAYS_OUT = "choose another output_dir, or pass --overwrite_output_dir to discard it"
@@ -101,7 +108,9 @@ def claim_folder(recipe: Recipe, record: RunRecord, held: ExitStack) -> Claim:
             checkpoint = named_checkpoint(recipe, record)
             if (origin := OutputFolder(checkpoint.path)).run.exists():
                 record = record.at_commits(origin.read_run().commits)
-        if goes_on and checkpoint is None:
+        if checkpoint:
+            refuse_stray_weights(checkpoint)
+        elif goes_on:
             say(f"{folder.path} has no whole checkpoint, so training starts from the beginning.")
     claim = Claim(folder, replace(record, overwriting=overwrites), checkpoint.path if checkpoint else None)
     if folder.run.exists() and not goes_on:

@@ -157,6 +157,17 @@ def _differences_from_stock(checkpoint: Path, recipe: Recipe) -> list[str]:
     return _changes(saved, now, (saved.keys() & now.keys()) - {"model_name_or_path", "lora_dropout"})
 
 
+def refuse_stray_weights(checkpoint: Checkpoint) -> None:
+    """Trainer loads the first of these files that it finds, in place of an adapter or of shards."""
+    found = [name for name in ("model.safetensors", "pytorch_model.bin") if (checkpoint.path / name).exists()]
+    listed = checkpoint.manifest.get("files")
+    if found and listed and found[0] not in listed and checkpoint.engine != "DeepSpeed":
+        raise UserError(
+            f"{checkpoint.path} holds a {found[0]} that the run did not write, and that would be loaded in place of "
+            "its weights. Move it elsewhere."
+        )
+
+
 def refuse_other_stage(checkpoint: Path, engine: str) -> None:
     """`differences` cannot see this where the record is of format 1 and the DeepSpeed file was edited in place."""
     if OutputFolder(checkpoint).run.exists() and engine.startswith("DeepSpeed"):

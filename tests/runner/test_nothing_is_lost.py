@@ -136,6 +136,6 @@ def test_no_command_or_kill_loses_a_users_file_or_a_finished_model(seed, model_d
                 models[name] = files[name]
             assert holds(files, models[name], may_lie_at(name, unsettled)), "\n".join([name, *log])
 
-    command(["run", *flags(training), "--overwrite_output_dir", "--merge"], cwd=project).ok()
+    command(["run", *flags(training), "--overwrite_output_dir", "--merge", "--seed", "9"], cwd=project).ok()
     files = snapshot(project)
     assert [name for content, name in mine.items() if not holds(files, content, may_lie_at(name, False))] == []

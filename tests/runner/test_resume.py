@@ -190,3 +190,9 @@ def test_finished_stream_is_already_trained_only_while_the_rows_that_it_trained_
         rows[line] = rows[line].replace("red", "blue")
         file.write_text("".join(rows))
         assert outcome in run(settings).output
+
+
+def test_a_users_model_in_a_checkpoint_is_not_resumed_in_place_of_the_adapter(base, model_dir, stopped):
+    shutil.copy(model_dir / "model.safetensors", stopped / "checkpoint-10")
+    result = run(base | {"output_dir": stopped})
+    assert result.status == 2 and "model.safetensors that the run did not write" in result.output
