@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 import threading
@@ -16,6 +15,8 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 from tqdm import tqdm
+
+from tests.engines.ranks import free_ports
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.runner.preloaded"])
@@ -57,8 +58,7 @@ def command(argv, *faults, ranks=1, cwd=None, env=None, gpu=False):
         with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
             forkserver.ensure_running()
     if ranks > 1:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
         env |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
     with tempfile.NamedTemporaryFile("r") as log:
         processes = []
