@@ -99,7 +99,7 @@ def resuming(rows):
 
 def merging(rows):
     """hf_ext also reads the merged model back and compares it with the adapter."""
-    from hf_ext.outputs.merge import merge
+    from hf_ext.export.merge import merge
 
     def stock():
         base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)

@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hf_ext.kernel_caches import bound_kernel_caches
+from hf_ext.system.kernel_caches import bound_kernel_caches
 
 if TYPE_CHECKING:
-    from hf_ext.recipe.arguments import DataArguments, ModelArguments
+    from hf_ext.recipe.fields import DataArguments, ModelArguments
     from hf_ext.trainer import Trainer, TrainingArguments
     from hf_ext.trainer.sft import SFTConfig, SFTTrainer
 
 __all__ = ["DataArguments", "ModelArguments", "SFTConfig", "SFTTrainer", "Trainer", "TrainingArguments"]
 
 _HOMES = {
-    "DataArguments": "recipe.arguments",
-    "ModelArguments": "recipe.arguments",
+    "DataArguments": "recipe.fields",
+    "ModelArguments": "recipe.fields",
     "SFTConfig": "trainer.sft",
     "SFTTrainer": "trainer.sft",
     "Trainer": "trainer",

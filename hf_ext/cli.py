@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from hf_ext.console import printable, say
-from hf_ext.errors import RunError, UserError, naming_full_disk
+from hf_ext.system.console import printable, say
+from hf_ext.system.errors import RunError, UserError, naming_full_disk
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
             if command == "recipes":
                 recipes(**options)
             elif command == "report":
-                print(printable(str(import_module("hf_ext.outputs.report").write_report(**options))))
+                print(printable(str(import_module("hf_ext.report.page").write_report(**options))))
             else:
                 _run_with_libraries(command, options)
     except (RunError, OSError) as error:
@@ -67,14 +67,14 @@ def recipes(name: str | None) -> None:
 
 def _run_with_libraries(command: str, options: dict) -> None:
     from hf_ext.outputs.folder import OutputFolder
-    from hf_ext.runner.quiet import importing, quiet_libraries
+    from hf_ext.system.quiet import importing, quiet_libraries
 
     module, function = {
         "check": ("commands.check", "check"),
         "eval": ("commands.evaluate", "evaluate"),
         "chat": ("commands.chat", "chat"),
-        "merge": ("commands.merge", "merge"),
-        "push": ("outputs.hub", "push"),
+        "merge": ("commands.locked_merge", "merge"),
+        "push": ("export.push", "push"),
     }[command]
     if "moved_base" in options:
         base = options.pop("moved_base")

@@ -3,24 +3,24 @@
 import sys
 from dataclasses import replace
 
-from hf_ext.console import say
-from hf_ext.ending import Ending
-from hf_ext.errors import RunError, naming_full_disk
-from hf_ext.launcher import follow_launcher, is_launched
 from hf_ext.recipe import Recipe
-from hf_ext.runner.origins import load_with_origins
 from hf_ext.runner.ownership import refuse_other_settings
-from hf_ext.runner.quiet import importing, quiet_libraries
-from hf_ext.runner.signals import Signals, Stopped
+from hf_ext.runner.starting_point import load_with_origins
+from hf_ext.system.console import say
+from hf_ext.system.ending import Ending
+from hf_ext.system.errors import RunError, naming_full_disk
+from hf_ext.system.launcher import follow_launcher, is_launched
+from hf_ext.system.quiet import importing, quiet_libraries
+from hf_ext.system.signals import Signals, Stopped
 
 
 def run(recipe: Recipe, signals: Signals, ending: Ending) -> None:
     with importing():  # These take seconds, which a refused recipe never waits for.
-        from hf_ext.model import load_model
+        from hf_ext.model.build import load_model
         from hf_ext.model.identity import at_commits
         from hf_ext.runner.deliver import deliver
         from hf_ext.runner.pins import prepare_pinned
-        from hf_ext.runner.plans import smaller_plans
+        from hf_ext.runner.saved_plans import smaller_plans
         from hf_ext.runner.start import build_trainer, open_folder, run_arguments
         from hf_ext.runner.train import train
 

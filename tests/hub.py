@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from hf_ext import retry
+from hf_ext.system import retry
 
 TOKEN = "hf_standInTokenThatMayWrite"
 READ_TOKEN = "hf_standInTokenThatOnlyReads"

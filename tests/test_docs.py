@@ -12,11 +12,11 @@ from datasets import Dataset
 from markdown_it import MarkdownIt
 from transformers import DataCollatorForLanguageModeling, TrainingArguments
 
-from hf_ext.bundled import RECIPES
 from hf_ext.cli import parse
 from hf_ext.recipe import load_recipe
 from hf_ext.recipe.catalog import bundled_path
 from hf_ext.recipe.upstream import all_keys
+from hf_ext.system.bundled import RECIPES
 from tests.commands.runs import train
 from tests.hub import hub
 from tests.tiny import tiny_chats, tiny_model, tiny_tokenizer

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_ext.console import say
-from hf_ext.outputs.adapter import Adapter, find_adapter
-from hf_ext.outputs.tensors import unwrap
+from hf_ext.engines.tensors import unwrap
+from hf_ext.export.adapter import Adapter, find_adapter
+from hf_ext.system.console import say
 
 
 def calling_trainer(state: Any) -> Any:

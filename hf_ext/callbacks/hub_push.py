@@ -8,15 +8,15 @@ from typing import Any
 from transformers import PreTrainedModel, TrainerCallback
 
 from hf_ext.callbacks.caller import adapter_of, is_trial, tokenizer_of
-from hf_ext.console import say
-from hf_ext.errors import RunError, UserError
+from hf_ext.engines.tensors import unwrap
+from hf_ext.export.adapter import has_adapter_layers
+from hf_ext.export.final import export_model
+from hf_ext.export.parcel import LOG, STAGED, pack
+from hf_ext.export.push import Repo, check_hub, retry_advice
 from hf_ext.outputs import owned
-from hf_ext.outputs.adapter import has_adapter_layers
-from hf_ext.outputs.export import export_model
-from hf_ext.outputs.hub import Repo, check_hub, retry_advice
-from hf_ext.outputs.parcel import LOG, STAGED, pack
-from hf_ext.outputs.tensors import unwrap
-from hf_ext.ranks import failing_together, from_rank_zero
+from hf_ext.system.console import say
+from hf_ext.system.errors import RunError, UserError
+from hf_ext.system.ranks import failing_together, from_rank_zero
 
 
 class HubPushCallback(TrainerCallback):

@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers import TrainerCallback
 from transformers.optimization import GreedyLR
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 
 
 class MinLRCallback(TrainerCallback):

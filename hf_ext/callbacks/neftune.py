@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from hf_ext.attributes import replaced
 from hf_ext.callbacks.caller import calling_trainer
-from hf_ext.errors import UserError
+from hf_ext.system.attributes import replaced
+from hf_ext.system.errors import UserError
 
 
 class NEFTuneCallback(TrainerCallback):

@@ -7,11 +7,11 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_ext.callbacks.caller import adapter_of, output_dir, tokenizer_of
-from hf_ext.console import say
-from hf_ext.outputs.adapter import Adapter
+from hf_ext.export.adapter import Adapter
+from hf_ext.export.final import export_model
 from hf_ext.outputs.checkpoints import Checkpoint
-from hf_ext.outputs.export import export_model
-from hf_ext.ranks import failing_together
+from hf_ext.system.console import say
+from hf_ext.system.ranks import failing_together
 
 
 class SavePeftModelCallback(TrainerCallback):

@@ -11,11 +11,11 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer, TextStreamer
 
 from hf_ext.commands.terminal import printable
-from hf_ext.console import say
-from hf_ext.errors import UserError
-from hf_ext.model import context_length
+from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_trained, load_whole, model_arguments
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 Message = dict[str, str]
 

@@ -15,19 +15,19 @@ from transformers import get_scheduler
 from hf_ext.commands.check_view import show
 from hf_ext.commands.findings import Findings, Schedule
 from hf_ext.commands.machine import Machine
-from hf_ext.console import say
 from hf_ext.data import PreparedData, dump_examples
 from hf_ext.data.order import StepBatches
-from hf_ext.data.readers import kind_of
-from hf_ext.errors import UserError
-from hf_ext.model import empty_model
+from hf_ext.data.read.formats import kind_of
+from hf_ext.model.build import empty_model
 from hf_ext.outputs.folder import data_paths
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
-from hf_ext.outputs.report.excerpts import spans
 from hf_ext.recipe import Recipe, changed_settings
-from hf_ext.runner.origins import load_with_origins
-from hf_ext.runner.prepare import prepare, settle_steps, step_batches
-from hf_ext.step.plan import shared_prefix_share
+from hf_ext.report.excerpts import spans
+from hf_ext.runner.inputs import prepare, settle_steps, step_batches
+from hf_ext.runner.starting_point import load_with_origins
+from hf_ext.step.rows.plan import shared_prefix_share
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 EXAMPLES = 3
 CURVE_POINTS = 100

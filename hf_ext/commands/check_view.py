@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from hf_ext.bundled import RECIPES
 from hf_ext.commands.findings import Findings, Memory, Schedule
 from hf_ext.commands.terminal import plain_console, printable
-from hf_ext.outputs.report.excerpts import Span, shorten
+from hf_ext.report.excerpts import Span, shorten
+from hf_ext.system.bundled import RECIPES
 
 LABEL_WIDTH = 10
 CHART_WIDTH = 60

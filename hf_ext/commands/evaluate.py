@@ -12,18 +12,19 @@ from rich.table import Column, Table
 from transformers import AutoTokenizer
 
 import hf_ext
+from hf_ext.answers.held_out import held_out_rows
 from hf_ext.commands.terminal import plain_console, printable
-from hf_ext.console import say
 from hf_ext.data import prepare_data
 from hf_ext.engines import find_device
-from hf_ext.errors import UserError
-from hf_ext.model import context_length, load_config, load_model, load_tokenizer
+from hf_ext.model.build import load_model
 from hf_ext.model.precision import NAMES, native_dtypes
+from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.model.quantize import keep_bias_in_fp32
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.outputs.held_out import held_out_rows
 from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
 from hf_ext.recipe import load_recipe
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 
 @dataclass(frozen=True)

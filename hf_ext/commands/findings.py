@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_ext.data import DataSummary
-from hf_ext.outputs.report.excerpts import Span
+from hf_ext.report.excerpts import Span
 
 
 @dataclass(frozen=True, kw_only=True)

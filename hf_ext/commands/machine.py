@@ -9,21 +9,22 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_ext.attributes import replaced
 from hf_ext.commands.findings import Memory
-from hf_ext.engines import machine_settings, training_arguments
+from hf_ext.engines import machine_settings
 from hf_ext.engines.config_file import read_object
 from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.recipe import Recipe
-from hf_ext.step import attention
-from hf_ext.step.budget import MB, budget_bytes
-from hf_ext.step.examples import Unsupported
-from hf_ext.step.memory import Footprint, Workload
+from hf_ext.runner.start import training_arguments
+from hf_ext.step.layers import attention
+from hf_ext.step.memory.budget import MB, budget_bytes
+from hf_ext.step.memory.footprint import Footprint, Workload
+from hf_ext.step.memory.state import Engine
 from hf_ext.step.parts import Parts, causal_lm, find_parts
-from hf_ext.step.plan import Plan
 from hf_ext.step.planner import one_line
-from hf_ext.step.state import Engine
+from hf_ext.step.rows.examples import Unsupported
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system.attributes import replaced
 from hf_ext.trainer.workload import build_workload, check_arguments, describe_engine
 
 ASSUMED_GPU_MB = 80_000

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from hf_ext.console import printable as printable
+from hf_ext.system.console import printable as printable
 
 WIDEST = 100
 

@@ -8,21 +8,23 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
-import xxhash
 from filelock import FileLock
 
 from hf_ext.data.encode import Encoded
-from hf_ext.errors import UserError
-from hf_ext.outputs.atomic import atomic
+from hf_ext.system.atomic import atomic
+from hf_ext.system.digest import key_of
+from hf_ext.system.errors import UserError
 
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
-ROW = np.dtype([("key", "u8"), ("length", "i4"), ("examples", "i4"), ("cut", "?"), ("mark", "u8")])
+_HASHES = ("key", "mark", "prompt_key", "answer_key")
+ROW = np.dtype([("length", "i4"), ("examples", "i4"), ("cut", "?"), *((name, "u8") for name in _HASHES)])
 EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
 PLACES_SHOWN = 5
 DAYS_KEPT = 30  # since an entry's last use
@@ -60,13 +62,9 @@ def cache_root(cache_dir: str | None) -> Path:
     return root / "hf_ext"
 
 
-def key_of(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
-
-
 def code_version() -> str:
     """Any change to the code that prepares data starts a new cache, with no number to remember to raise."""
-    return key_of([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])
+    return key_of([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def cached_tokens(folder: Path, fill: Fill, special_ids: list[int]) -> Tokens:
@@ -126,7 +124,8 @@ def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, n
     specials: set[int] = set()
     with pa.ipc.new_stream(sink, SCHEMA) as writer:
         for chunk in fill(findings.notes):
-            rows.append(np.array([(row.key, row.length, len(row.examples), row.cut, row.mark) for row in chunk], ROW))
+            hashes = attrgetter(*_HASHES)
+            rows.append(np.array([(row.length, len(row.examples), row.cut, *hashes(row)) for row in chunk], ROW))
             findings.dropped_at += [row.place for row in chunk if not row.examples]
             del findings.dropped_at[PLACES_SHOWN:]
             findings.reasoning_removed += sum(row.reasoning_removed for row in chunk)

@@ -6,8 +6,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ext.data.read_json import DECODER, TOO_DEEP, WrittenFloat, check_depth
-from hf_ext.data.rows import RowError
+from hf_ext.data.read.json_rows import DECODER, TOO_DEEP, WrittenFloat, check_depth
+from hf_ext.data.read.row import RowError
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and perhaps tool_calls, reasoning_content, ...
 

@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 
 from hf_ext.data.conversation import Conversation
-from hf_ext.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, RowError
+from hf_ext.data.read.row import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
 from hf_ext.data.spans import Rendered, Renderer
 from hf_ext.data.templates import adds_bos, input_separator
 from hf_ext.data.words import Text, WordTokenizer
 from hf_ext.data.workers import map_chunks
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 
 CHUNK_ROWS = 256
 CHUNK_CHARS = 1_000_000
@@ -33,6 +33,8 @@ class Encoded(NamedTuple):
     stops: frozenset[str] | set[str] = frozenset()
     reasoning_removed: int = 0
     mark: int = 0  # unlike `key`, a hash of all in the row that decides its examples; it serves to notice an edit
+    prompt_key: int = 0  # like `key`, of what precedes a conversation's first answer; 0 where that is all of `key`
+    answer_key: int = 0  # like `key`, of a conversation's last answer
 
 
 @dataclass
@@ -74,11 +76,11 @@ class Encoder:
         try:
             for row in rows:
                 parsed = shape.parse(row.values, self.separator)
-                items.append((*self._item(row, parsed), _mark(parsed) if self.marks else 0))
-            texts = [item.text if isinstance(item, Rendered) else item for _, item, _ in items]
+                items.append((*self._item(row, parsed), _mark(parsed) if self.marks else 0, parsed))
+            texts = [item.text if isinstance(item, Rendered) else item for _, item, *_ in items]
             encodings = iter(self.words.encode([text for text in texts if isinstance(text, str)]))
             encoded = []
-            for row, (key, item, mark) in zip(rows, items, strict=True):
+            for row, (key, item, mark, parsed) in zip(rows, items, strict=True):
                 if item is None:
                     encoded.append(Encoded(row.place, 0, 0, []))
                 elif isinstance(item, Tokenized):
@@ -88,9 +90,12 @@ class Encoder:
                     encoded += [window._replace(mark=window.key if row.piece else mark) for window in windows]
                 else:
                     whole = self._cut(row, key, *self._mask(item, next(encodings)))
-                    encoded.append(
-                        whole._replace(stops=item.stops, reasoning_removed=item.reasoning_removed, mark=mark)
-                    )
+                    found: dict[str, Any] = {
+                        "stops": item.stops,
+                        "reasoning_removed": item.reasoning_removed,
+                        "mark": mark,
+                    }
+                    encoded.append(whole._replace(**found, **self._keys(parsed)))
         except RowError as error:
             raise UserError(f"{row.place}: {error}") from None
         return encoded
@@ -119,6 +124,15 @@ class Encoder:
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
             self._check_sanitized(item)
         return _key(self._content(item).encode(errors="replace")), rendered
+
+    def _keys(self, conversation: Any) -> dict[str, Any]:
+        messages = conversation.messages
+        first = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+        parts = {"prompt_key": messages[:first], "answer_key": messages[-1:]}
+        contents = {
+            name: self._content(replace(conversation, messages=part, tools=None)) for name, part in parts.items()
+        }
+        return {name: _key(content.encode(errors="replace")) for name, content in contents.items()}
 
     def _content(self, conversation: Conversation) -> str:
         parts = [json.dumps(conversation.tools, default=str)] if conversation.tools else []

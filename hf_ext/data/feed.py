@@ -8,12 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from hf_ext.data.encode import chunked
-from hf_ext.data.readers import read_rows
-from hf_ext.data.rows import OpenFile, Row, RowError
+from hf_ext.data.read.row import Row, RowError
+from hf_ext.data.read.sources import DataFile
 from hf_ext.data.shapes import Shape, detect_shape, quoted
-from hf_ext.data.sources import DataFile
-from hf_ext.errors import UserError
-from hf_ext.recipe.arguments import Source
+from hf_ext.recipe.fields import Source
+from hf_ext.system.errors import UserError
 
 
 @dataclass
@@ -38,14 +37,18 @@ class Feed:
             raise UserError(f"{self.files[0].name}: {nested or error}") from None
 
     @property
+    def identity(self) -> list[Any]:
+        """What decides how its files' rows become examples. Stored runs are recognized by it."""
+        return [self.shape.required, self.shape.optional]
+
+    @property
     def notes(self) -> list[str]:
         unused = self.shape.unused(self.columns)
         return [f"{self.name}: read as {self.shape.name}, without {quoted(unused)}."] if unused else []
 
     def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Generator[Row, None, None]:
         for file in files or self.files:
-            with file.open() as opened:
-                yield from read_rows(OpenFile(file.name, opened), self._is_header, notes)
+            yield from file.rows(self.source, self._is_header, notes)
 
     def _is_header(self, names: list[str]) -> bool:
         try:

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 
 
 def scrambled(keys: np.ndarray, seed: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 
 Row = Mapping[str, Any]
 Batch = dict[str, torch.Tensor]

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,18 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from hf_ext.data.cache import cache_root, cached_tokens, code_version, key_of, tokens_in_memory
+from hf_ext.data.cache import cache_root, cached_tokens, code_version, tokens_in_memory
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
+from hf_ext.data.read.sources import find_files, shown_name
 from hf_ext.data.selection import Selection, check_enough_left, select, summarize, training_set
-from hf_ext.data.sources import find_files, shown_name
 from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
 from hf_ext.data.workers import default_processes
-from hf_ext.errors import RunError, UserError
-from hf_ext.recipe.arguments import DataArguments
+from hf_ext.recipe.fields import DataArguments
+from hf_ext.system.digest import key_of
+from hf_ext.system.errors import RunError, UserError
 
 STREAM_HEAD = 2000  # the rows of a stream that are read at the start, for the summary and the held-out set
 
@@ -115,7 +116,7 @@ def _fingerprint(parts: list[Selection], contents: list[Any], data: DataArgument
     sources = [
         [
             content,
-            [part.feed.shape.required, part.feed.shape.optional, part.feed.source.weight],
+            [*part.feed.identity, part.feed.source.weight],
             [xxhash.xxh3_64_hexdigest(rows.tobytes()) for rows in (part.train_rows, part.eval_rows)],
         ]
         for part, content in zip(parts, contents, strict=True)
@@ -172,7 +173,7 @@ def _tokenize(feed: Feed, data: DataArguments, encoder: Encoder, root: Path, set
     if data.streaming:
         return Selection(feed, tokens_in_memory(fill, special_ids))
     files = [(file.name, file.identity) for file in feed.files]
-    key = key_of(code_version(), settings, files, feed.source.format, feed.source.columns)
+    key = key_of(code_version(), settings, files, asdict(replace(feed.source, weight=1)))
     try:
         return Selection(feed, cached_tokens(root / key, fill, special_ids))
     except OSError as error:

@@ -11,8 +11,8 @@ from hf_ext.data import mix
 from hf_ext.data.cache import Tokens
 from hf_ext.data.feed import Feed
 from hf_ext.data.summary import DataSummary, Lengths, SourceSummary
-from hf_ext.errors import UserError
-from hf_ext.recipe.arguments import DataArguments
+from hf_ext.recipe.fields import DataArguments
+from hf_ext.system.errors import UserError
 
 HISTOGRAM_BINS = 10
 # Each example of an epoch takes memory, so a weight above the first may give no more than the second.

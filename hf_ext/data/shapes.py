@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hf_ext.data.conversation import Conversation, as_text, conversation_from, decoded, messages_from
-from hf_ext.data.rows import RowError
-from hf_ext.errors import UserError
+from hf_ext.data.read.row import RowError
 from hf_ext.recipe.keys import did_you_mean
+from hf_ext.system.errors import UserError
 
 # The column names that each part of a row goes by. Any of them also names the part in `columns`.
 PARTS = {

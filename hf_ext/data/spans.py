@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from hf_ext.data.conversation import Conversation, Message
 from hf_ext.data.markers import MARKER, Marked, mark
-from hf_ext.data.rows import RowError
-from hf_ext.errors import UserError
+from hf_ext.data.read.row import RowError
+from hf_ext.system.errors import UserError
 
 # Text that no data holds: an answer to look for, and the place of a message in a layout.
 PROBE, SLOT = "zq7c1e9fy", "zq7c1e9fs"

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from hf_ext.console import say
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
 from hf_ext.data.mix import scrambled
 from hf_ext.data.workers import map_chunks, map_over_ranks
-from hf_ext.errors import UserError
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 SHUFFLE_BUFFER = 10_000
 Example = dict[str, Any]  # Its `origin` is the number of its source and the mark of its row.

@@ -14,7 +14,7 @@ from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any
 
-from hf_ext.errors import RunError
+from hf_ext.system.errors import RunError
 
 WORTH_A_FORK = 4  # chunks
 MOST_PROCESSES = 8  # One reader cannot feed more.
@@ -48,7 +48,7 @@ def map_over_ranks(function: Callable[[Any], Any], chunks: Iterable[Any], proces
     """The ranks take the chunks in turn, and each gets every result. All of them must draw on this in step."""
     import torch.distributed as dist
 
-    from hf_ext.ranks import gather
+    from hf_ext.system.ranks import gather
 
     if not dist.is_initialized():
         yield from map_chunks(function, chunks, processes)

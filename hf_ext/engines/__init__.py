@@ -1,8 +1,8 @@
 """Devices and processes: launchers, DDP, FSDP2 and DeepSpeed."""
 
-from hf_ext.engines.arguments import examples_per_step, machine_settings, optimizer_override, training_arguments
 from hf_ext.engines.devices import adapt_to_launcher, describe_devices, engine_name, find_device, join_ranks
-from hf_ext.engines.launch import relaunch_if_needed
+from hf_ext.engines.relaunch import relaunch_if_needed
+from hf_ext.engines.settings import examples_per_step, machine_settings, optimizer_override, settle_settings
 from hf_ext.engines.zero import deepspeed_file
 
 __all__ = [
@@ -16,5 +16,5 @@ __all__ = [
     "machine_settings",
     "optimizer_override",
     "relaunch_if_needed",
-    "training_arguments",
+    "settle_settings",
 ]

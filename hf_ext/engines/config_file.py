@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 
 
 def read_object(key: str, value: str | Mapping[str, Any]) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hf_ext.engines.launch import refuse_lone_ranks
+from hf_ext.engines.relaunch import refuse_lone_ranks
 from hf_ext.engines.zero import deepspeed_file
-from hf_ext.errors import UserError
-from hf_ext.launcher import is_launched
-from hf_ext.network import LONGEST_PREPARATION, meeting_store, name_gloo_interface
-from hf_ext.ranks import gather
+from hf_ext.system.errors import UserError
+from hf_ext.system.launcher import is_launched
+from hf_ext.system.network import LONGEST_PREPARATION, meeting_store, name_gloo_interface
+from hf_ext.system.ranks import gather
 
 
 def find_device(training: Mapping[str, Any]) -> torch.device:

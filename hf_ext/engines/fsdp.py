@@ -4,10 +4,10 @@ from typing import Any
 
 from accelerate import DistributedType, PartialState
 
-from hf_ext.console import say
 from hf_ext.engines.config_file import read_object
-from hf_ext.errors import UserError
-from hf_ext.launcher import is_launched
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
+from hf_ext.system.launcher import is_launched
 
 # What Trainer reads for FSDP2. It passes over any other key in silence.
 KEYS = (

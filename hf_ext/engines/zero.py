@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from hf_ext.bundled import DS_CONFIGS
 from hf_ext.engines.config_file import read_object
-from hf_ext.errors import UserError
+from hf_ext.system.bundled import DS_CONFIGS
+from hf_ext.system.errors import UserError
 
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
 # Prefetching runs ahead up to the first. The second keeps a checkpointed layer from its replay to its backward pass.

@@ -10,12 +10,12 @@ from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights, set_
 from peft.utils.integrations import gather_params_ctx
 from transformers.pytorch_utils import Conv1D
 
-from hf_ext.errors import UserError
 from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
-from hf_ext.model.sharded import token_rows_at_hand
+from hf_ext.model.sharded_peft import token_rows_at_hand
 from hf_ext.model.vocabulary import token_tables, without_spare_copies
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
+from hf_ext.system.errors import UserError
 
 
 def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int], zero3: Any = None) -> Any:

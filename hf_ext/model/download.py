@@ -27,8 +27,8 @@ from huggingface_hub import (
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, RevisionResolutionError
 from huggingface_hub.file_download import repo_folder_name
 
-from hf_ext.console import say
-from hf_ext.retry import with_retries
+from hf_ext.system.console import say
+from hf_ext.system.retry import with_retries
 
 # Config, tokenizer, templates, generation and processor settings, and the model's own code.
 SMALL_FILE = re.compile(

@@ -8,7 +8,7 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 from hf_ext.model.pretrained import base_folder
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
 
 
 @dataclass(frozen=True)

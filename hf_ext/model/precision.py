@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_ext.console import say
 from hf_ext.model.pretrained import context_length, load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
+from hf_ext.system.console import say
 
 NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 SAMPLE_TOKENS = 128

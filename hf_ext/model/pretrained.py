@@ -9,12 +9,12 @@ from huggingface_hub.errors import HFValidationError, RevisionResolutionError
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from hf_ext.errors import RunError, UserError, is_disk_full
 from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download
 from hf_ext.model.quantize import quantizable_layers
-from hf_ext.recipe.arguments import ModelArguments
-from hf_ext.retry import describe, is_transient, response_of, with_retries
-from hf_ext.tokens import add_tokens
+from hf_ext.model.tokens import add_tokens
+from hf_ext.recipe.fields import ModelArguments
+from hf_ext.system.errors import RunError, UserError, is_disk_full
+from hf_ext.system.retry import describe, is_transient, response_of, with_retries
 
 _MODEL_FILES = r"(generation_)?config\.json"
 _TOKENIZER_FILES = (

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import BitsAndBytesConfig
 from transformers.monkey_patching import register_patch_mapping, unregister_patch_mapping
 
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
 
 WEIGHTS_IN_CACHE = 2**16
 

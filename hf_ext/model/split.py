@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
-from hf_ext.attributes import replaced
+from hf_ext.system.attributes import replaced
 
 FSDP_SPLITS_INTEGERS = torch.__version__ >= "2.12"  # Earlier releases refuse such a weight, so there it stays whole.
 

@@ -1,1 +1,1 @@
-"""What a run leaves on disk and on the Hub."""
+"""A run's folder: its records and checkpoints, who owns each file, and loading the model that it holds."""

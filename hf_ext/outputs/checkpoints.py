@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.outputs import owned
-from hf_ext.outputs.atomic import flush, write_text
 from hf_ext.outputs.model_files import MODEL_FILES
 from hf_ext.outputs.owned import read_json
+from hf_ext.system.atomic import flush, write_text
 
 STAGING = ".saving"
 MANIFEST = "manifest.json"

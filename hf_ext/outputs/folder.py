@@ -10,12 +10,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hf_ext.errors import UserError
 from hf_ext.outputs import owned
-from hf_ext.outputs.atomic import write_text
 from hf_ext.outputs.checkpoints import commit_staged, list_checkpoints
 from hf_ext.outputs.model_files import MODEL_FILES
-from hf_ext.outputs.moved import find_moved
+from hf_ext.system.atomic import write_text
+from hf_ext.system.errors import UserError
+from hf_ext.system.moved import find_moved
 
 FORMAT_VERSION = 1
 _MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "dataset", "eval_dataset", "chat_template")

@@ -8,12 +8,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from hf_ext.errors import UserError, is_disk_full
-from hf_ext.outputs.atomic import atomic
 from hf_ext.outputs.checkpoints import MANIFEST, TRAINER_FILES
 from hf_ext.outputs.folder import OutputFolder, data_paths
 from hf_ext.outputs.model_files import MODEL_FILES, model_files
 from hf_ext.outputs.owned import LISTING
+from hf_ext.system.atomic import atomic
+from hf_ext.system.errors import UserError, is_disk_full
 
 _MODELS = ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "resume_from_checkpoint")
 _FILES = ("chat_template", "deepspeed", "fsdp_config")

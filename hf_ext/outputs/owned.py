@@ -18,9 +18,9 @@ from typing import Any
 
 import xxhash
 
-from hf_ext.console import say
-from hf_ext.outputs.atomic import atomic, drafted, flush, write_text
 from hf_ext.outputs.model_files import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES, holds_weights
+from hf_ext.system.atomic import atomic, drafted, flush, write_text
+from hf_ext.system.console import say
 
 LISTING = ".hf_ext"
 CARD = "README.md"

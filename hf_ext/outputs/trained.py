@@ -9,7 +9,6 @@ from peft import PeftConfig, PeftModelForCausalLM
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from hf_ext.errors import RunError, UserError
 from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.model.origin import note_origin
 from hf_ext.model.precision import NAMES
@@ -17,7 +16,8 @@ from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.vocabulary import extend_vocabulary, without_spare_copies
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
+from hf_ext.system.errors import RunError, UserError
 
 
 def load_trained(output_dir: str | Path | OutputFolder) -> tuple[Any, Any]:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hf_ext.recipe.arguments import DataArguments, ModelArguments, Recipe, RunArguments, Source
+from hf_ext.recipe.fields import DataArguments, ModelArguments, Recipe, RunArguments, Source
 
 if TYPE_CHECKING:
     from hf_ext.recipe.load import changed_settings, load_recipe

@@ -5,8 +5,8 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
-from hf_ext.bundled import RECIPES
-from hf_ext.errors import UserError
+from hf_ext.system.bundled import RECIPES
+from hf_ext.system.errors import UserError
 
 SCHEMA = RECIPES / "recipe.schema.json"
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 
 _CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 _KINDS = {

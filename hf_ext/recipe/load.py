@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from hf_ext.console import say
-from hf_ext.errors import UserError
-from hf_ext.recipe.arguments import Recipe
-from hf_ext.recipe.layers import Layer, read_layers
+from hf_ext.recipe.fields import Recipe
 from hf_ext.recipe.old_names import todays_name
 from hf_ext.recipe.precedence import NEEDS, RIVALS, default_of, is_on, overlay
+from hf_ext.recipe.reading import Layer, read_layers
 from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.rules import problems
 from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, LEARNING_RATES, OWN_KEYS, RECORDED, all_keys
 from hf_ext.recipe.values import as_written, variables_in
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 _NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir")
 _FIXED_KEYS = {name for keys in FIXED.values() for name in keys}

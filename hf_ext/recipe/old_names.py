@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ext.console import say
-from hf_ext.errors import UserError
 from hf_ext.recipe.keys import Key, from_text
 from hf_ext.recipe.values import expand
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 
 @dataclass(frozen=True)

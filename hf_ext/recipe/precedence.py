@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_ext.console import say
-from hf_ext.errors import UserError
 from hf_ext.recipe.keys import did_you_mean, shown
-from hf_ext.recipe.layers import Layer
 from hf_ext.recipe.old_names import OLD_NAMES, todays_name, translate
+from hf_ext.recipe.reading import Layer
 from hf_ext.recipe.upstream import all_keys
 from hf_ext.recipe.values import MissingVariable, resolve, with_variables
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 # A new value on the left drops the inherited keys on the right.
 TIED = {

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import MISSING
 from typing import Any
 
-from hf_ext.recipe.arguments import Source
 from hf_ext.recipe.catalog import SCHEMA
+from hf_ext.recipe.fields import Source
 from hf_ext.recipe.keys import Key, keys_of
 from hf_ext.recipe.old_names import OLD_NAMES, Retired, Switch
 from hf_ext.recipe.upstream import FIXED, GROUPS, OWN_KEYS, training_keys

@@ -5,7 +5,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, Literal, get_args
 
-from hf_ext.recipe.arguments import DataArguments, ModelArguments, RunArguments
+from hf_ext.recipe.fields import DataArguments, ModelArguments, RunArguments
 from hf_ext.recipe.keys import Key, keys_of
 
 GROUPS = {"Model": ModelArguments, "Data": DataArguments, "Run": RunArguments}

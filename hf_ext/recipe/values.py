@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_ext.bundled import DS_CONFIGS, RECIPES
-from hf_ext.errors import UserError
-from hf_ext.recipe.arguments import Source
 from hf_ext.recipe.catalog import trl_templates
+from hf_ext.recipe.fields import Source
 from hf_ext.recipe.keys import Key, did_you_mean, from_text, keys_of, shown
+from hf_ext.system.bundled import DS_CONFIGS, RECIPES
+from hf_ext.system.errors import UserError
 
 SOURCE_KEYS = keys_of(Source)
 

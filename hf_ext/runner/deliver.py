@@ -7,17 +7,17 @@ import os
 import torch
 import torch.distributed as dist
 
-from hf_ext.console import is_rank_zero, say
+from hf_ext.export.card import write_card
+from hf_ext.export.merge import merge
+from hf_ext.export.push import push
 from hf_ext.outputs import owned
-from hf_ext.outputs.card import write_card
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.outputs.hub import push
-from hf_ext.outputs.merge import merge
-from hf_ext.outputs.report import write_report
-from hf_ext.outputs.report.samples import never_fatal
 from hf_ext.recipe import Recipe, RunArguments
+from hf_ext.report.page import write_report
+from hf_ext.report.samples import never_fatal
+from hf_ext.runner.announce import say_result
 from hf_ext.runner.ownership import Claim
-from hf_ext.runner.summary import say_result
+from hf_ext.system.console import is_rank_zero, say
 
 
 def deliver(recipe: Recipe, claim: Claim) -> None:

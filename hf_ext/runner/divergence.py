@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from hf_ext.console import say
-from hf_ext.errors import RunError
-from hf_ext.ranks import gather_numbers
+from hf_ext.system.console import say
+from hf_ext.system.errors import RunError
+from hf_ext.system.ranks import gather_numbers
 
 MAX_SKIPS = 5
 MAX_SCALER_SKIPS = 40  # fp16's loss scale halves at each, so by then no scale is small enough.

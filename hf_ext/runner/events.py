@@ -8,7 +8,7 @@ from tensorboard.compat.tensorflow_stub.io import gfile
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from hf_ext.errors import RunError
+from hf_ext.system.errors import RunError
 
 
 class EventWriter:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from hf_ext.console import is_rank_zero, say
-from hf_ext.errors import UserError, is_disk_full
 from hf_ext.outputs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.recipe import Recipe
@@ -20,6 +18,8 @@ from hf_ext.runner.resume import (
     refuse_stray_weights,
 )
 from hf_ext.runner.takeover import discard_all_but_models, discard_events, is_inside, refuse_to_discard_inputs
+from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.errors import UserError, is_disk_full
 
 _WAYS_OUT = "choose another output_dir, or pass --overwrite_output_dir to discard it"
 

@@ -4,12 +4,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hf_ext.data import PreparedData
-from hf_ext.errors import UserError
-from hf_ext.model import load_config
 from hf_ext.model.identity import at_commits, newest_commits
+from hf_ext.model.pretrained import load_config
 from hf_ext.recipe import Recipe
+from hf_ext.runner.inputs import prepare
 from hf_ext.runner.ownership import runs_of_same_settings
-from hf_ext.runner.prepare import prepare
+from hf_ext.system.errors import UserError
 
 
 def prepare_pinned(recipe: Recipe) -> tuple[dict[str, str], Any, PreparedData]:

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from hf_ext.console import say
+from hf_ext.system.console import say
 
 LINE_SECONDS = 60  # Without a bar: a line at least this often, and at each tenth of the run.
 SMOOTHING = 0.8  # The share of the shown loss that comes from earlier steps.

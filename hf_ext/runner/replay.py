@@ -3,15 +3,15 @@
 import os
 from dataclasses import replace
 
-from hf_ext.console import say
 from hf_ext.data.order import StepBatches
 from hf_ext.data.workers import map_chunks
-from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import STATE_KEY, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import Recipe
-from hf_ext.runner.prepare import prepare
+from hf_ext.runner.inputs import prepare
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 
 def changed_stream(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hf_ext.console import say
-from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import Recipe
-from hf_ext.runner.origins import adapter_config, adapter_shape, stock_settings
+from hf_ext.runner.starting_point import adapter_config, adapter_shape, stock_settings
+from hf_ext.system.console import say
+from hf_ext.system.errors import UserError
 
 # These choose how a step is computed. A change keeps the gradient, and calls for a new plan.
 PLAN_KEYS = {"max_memory_MB", "activation_checkpointing", "activation_checkpointing_kwargs", "attn_implementation"}
@@ -33,18 +33,12 @@ _ENGINES = {"deepspeed", "fsdp_config"}
 _NO_PART_OF_A_MODEL = {"_name_or_path", "base_model_name_or_path", "transformers_version", "peft_version"}
 
 
-def steered_by_evaluation(recipe: Recipe) -> bool:
-    """Whether the held-out loss decides anything about the model."""
-    keeps_best = recipe.run.early_stopping_patience or recipe.training.get("load_best_model_at_end")
-    return bool(keeps_best) or recipe.training.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
-
-
 def changed_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
     """The keys that would alter the training, each with both values. Those that go by content are not among them."""
     now = recipe.settings
     harmless = _HARMLESS | _IN_THE_EXAMPLES | (_ENGINES & saved.keys() & now.keys())
     harmless |= {key for key in _CONFIGS if key in saved and os.path.isdir(now.get(key, ""))}
-    if not steered_by_evaluation(recipe):
+    if not recipe.steered_by_evaluation:
         harmless |= _EVALUATION_TIMES
     if recipe.run.examples_per_step:
         harmless.add("per_device_train_batch_size")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hf_ext.console import say
+from hf_ext.system.console import say
 
 SAMPLE_TOKENS = 2000  # Both losses are of the same rows, so few are enough to tell their difference.
 LEAST_GAIN = 1e-3

@@ -4,32 +4,34 @@ import os
 import platform
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
-from hf_ext.console import is_rank_zero, say
 from hf_ext.data import PreparedData
-from hf_ext.errors import UserError
+from hf_ext.export.push import check_hub
 from hf_ext.model.identity import local_weights
 from hf_ext.outputs.folder import RunRecord
-from hf_ext.outputs.hub import check_hub
-from hf_ext.patience import however_long
-from hf_ext.ranks import failing_together, from_rank_zero
 from hf_ext.recipe import Recipe
-from hf_ext.runner.origins import refuse_unlike_stock
+from hf_ext.runner.inputs import settle_steps, step_batches
 from hf_ext.runner.ownership import Claim, claim_folder
-from hf_ext.runner.prepare import settle_steps, step_batches
 from hf_ext.runner.resume import contents, refuse_other_engine, refuse_other_stage
-from hf_ext.runner.signals import Signals
+from hf_ext.runner.run_trainer import RunTrainer
+from hf_ext.runner.starting_point import refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
-from hf_ext.runner.trainer import RunTrainer
+from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.errors import UserError
+from hf_ext.system.patience import however_long
+from hf_ext.system.ranks import failing_together, from_rank_zero
+from hf_ext.system.signals import Signals
+from hf_ext.trainer import TrainingArguments
 
 SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a file was absent.
 _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed")
@@ -65,9 +67,17 @@ def open_folder(recipe: Recipe, commits: dict[str, str], data: PreparedData) -> 
         yield claim
 
 
+def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Any] = ()) -> Any:
+    settings = engines.settle_settings(recipe, rows)
+    try:
+        return TrainingArguments(**{**settings, "output_dir": str(output_dir)})
+    except ValueError as error:
+        raise UserError(f"{recipe.name}: {error}") from error
+
+
 def run_arguments(recipe: Recipe, claim: Claim, data: PreparedData) -> Any:
     """TrainingArguments for this machine, with the runner's own evaluation settings."""
-    args = engines.training_arguments(recipe, claim.folder.path, data.train)
+    args = training_arguments(recipe, claim.folder.path, data.train)
     if claim.checkpoint:
         refuse_other_engine(claim.checkpoint, "DeepSpeed" if args.deepspeed else "FSDP" if args.fsdp else "Trainer")
         refuse_other_stage(claim.checkpoint, engines.engine_name(args))

@@ -6,11 +6,11 @@ Until the new run has passed a step, the folder is the earlier run's. Its models
 from dataclasses import replace
 from pathlib import Path
 
-from hf_ext.errors import UserError
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, data_paths
 from hf_ext.recipe import Recipe
+from hf_ext.system.errors import UserError
 
 _INPUTS = ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "chat_template")
 

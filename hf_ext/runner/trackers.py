@@ -9,12 +9,12 @@ from typing import Any
 from transformers import PreTrainedConfig, TrainerCallback
 from transformers.integrations import INTEGRATION_TO_CALLBACK, TensorBoardCallback, get_available_reporting_integrations
 
-from hf_ext.attributes import replaced
-from hf_ext.errors import UserError
-from hf_ext.outputs.public import public_settings, source_names, without_paths
+from hf_ext.export.public import public_settings, source_names, without_paths
 from hf_ext.recipe import Recipe
 from hf_ext.runner.events import EventWriter
 from hf_ext.runner.ownership import Claim
+from hf_ext.system.attributes import replaced
+from hf_ext.system.errors import UserError
 
 # These tell a tracker where to log, so it gets them as they are.
 _ADDRESSES = ("project", "trackio_", "hub_private_repo")

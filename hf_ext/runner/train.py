@@ -9,16 +9,16 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_ext.data import PreparedData
-from hf_ext.outputs.export import export_final
+from hf_ext.export.final import export_final
 from hf_ext.outputs.folder import write_json
-from hf_ext.outputs.report.samples import Samples
-from hf_ext.ranks import failing_together, gather_numbers
+from hf_ext.report.samples import Samples
+from hf_ext.runner.announce import say_plan
 from hf_ext.runner.divergence import check_weights, diverged
 from hf_ext.runner.rounding import say_if_16_bits_lose_the_gain
-from hf_ext.runner.summary import say_plan
+from hf_ext.runner.run_trainer import RunTrainer
 from hf_ext.runner.takeover import set_earlier_merge_aside
-from hf_ext.runner.trainer import RunTrainer
-from hf_ext.step.budget import peak_bytes
+from hf_ext.step.memory.budget import peak_bytes
+from hf_ext.system.ranks import failing_together, gather_numbers
 
 REFRESH_SECONDS = 30  # of trainer_state.json, which `hf-ext report` reads during a run
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_ext.attributes import replaced
+from hf_ext.system.attributes import replaced
 
 _NARROW = (torch.bfloat16, torch.float16)
 _CONVERTED_AT_ONCE = 2**22  # weights

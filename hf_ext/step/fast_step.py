@@ -8,13 +8,13 @@ import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
-from hf_ext.attributes import replaced
-from hf_ext.ranks import gather
-from hf_ext.step.examples import Example
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.loss import CORRECT, LOSS
-from hf_ext.step.microbatch import TILE, MicroBatch, flatten
-from hf_ext.step.plan import plan_step, row_tokens
+from hf_ext.step.head import CORRECT, LOSS
+from hf_ext.step.rows.examples import Example
+from hf_ext.step.rows.microbatch import TILE, MicroBatch, flatten
+from hf_ext.step.rows.plan import plan_step, row_tokens
+from hf_ext.system.attributes import replaced
+from hf_ext.system.ranks import gather
 
 
 class ExampleLoss(NamedTuple):

@@ -15,14 +15,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_ext.attributes import replaced
-from hf_ext.step import attention
 from hf_ext.step.compiling import compiled, vary
-from hf_ext.step.lora import FusedLora
-from hf_ext.step.loss import Head, head_loss
-from hf_ext.step.microbatch import MicroBatch
+from hf_ext.step.head import Head, head_loss
+from hf_ext.step.layers import attention
+from hf_ext.step.layers.lora import FusedLora
 from hf_ext.step.parts import find_parts, has_users_hook, outer_modules
-from hf_ext.step.plan import Plan
+from hf_ext.step.rows.microbatch import MicroBatch
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system.attributes import replaced
 
 
 class FlatModel:

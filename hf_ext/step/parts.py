@@ -12,7 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hf_ext.step.examples import Unsupported
+from hf_ext.step.rows.examples import Unsupported
 
 _LIBRARIES = ("hf_ext", "transformers", "trl", "peft", "accelerate", "torch", "liger_kernel", "deepspeed")
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from hf_ext.console import say
-from hf_ext.errors import RunError, UserError
-from hf_ext.kernel_caches import may_be_unbounded
-from hf_ext.ranks import in_lockstep
-from hf_ext.step.budget import MB, Watermark, held_bytes, keep_freed_memory
-from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.memory import Footprint, Workload
-from hf_ext.step.plan import Plan
+from hf_ext.step.memory.budget import MB, Watermark, held_bytes, keep_freed_memory
+from hf_ext.step.memory.footprint import Footprint, Workload
+from hf_ext.step.memory.trial import survives_worst_steps
 from hf_ext.step.probe import BrokenGradient, Probe
-from hf_ext.step.trial import survives_worst_steps
+from hf_ext.step.rows.examples import Unsupported
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system.console import say
+from hf_ext.system.errors import RunError, UserError
+from hf_ext.system.kernel_caches import may_be_unbounded
+from hf_ext.system.ranks import in_lockstep
 
 _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_ext.step.exact import in_fp32
-from hf_ext.step.examples import IGNORE, Example, Unsupported
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.microbatch import flatten
-from hf_ext.step.plan import MIN_PREFIX, Plan
+from hf_ext.step.rows.examples import IGNORE, Example, Unsupported
+from hf_ext.step.rows.microbatch import flatten
+from hf_ext.step.rows.plan import MIN_PREFIX, Plan
 
 # Config keys that make a causal LM random in training mode.
 _RANDOM = re.compile("^(?!classifier|summary).*(drop|jitter)")

@@ -1,9 +1,9 @@
 """Drop-in subclasses of transformers' Trainer and TrainingArguments."""
 
 from hf_ext.trainer.arguments import TrainingArguments
-from hf_ext.trainer.checkpoints import SafeCheckpoints
 from hf_ext.trainer.evaluation import FastEvaluation
 from hf_ext.trainer.loss_filter import LossFilter
+from hf_ext.trainer.saving import SafeCheckpoints
 
 __all__ = ["Trainer", "TrainingArguments"]
 

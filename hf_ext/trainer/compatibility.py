@@ -11,7 +11,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from hf_ext.errors import RunError
+from hf_ext.system.errors import RunError
 
 TESTED = {"transformers": "5.27.1", "trl": "1.21.0"}
 

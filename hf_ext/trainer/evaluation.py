@@ -11,12 +11,12 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_ext.console import say
-from hf_ext.outputs.tensors import as_saved
+from hf_ext.engines.tensors import as_saved
 from hf_ext.step.exact import in_fp32
-from hf_ext.step.examples import Example, Unsupported
 from hf_ext.step.fast_step import ExampleLoss, score, score_unflattened
-from hf_ext.step.loss import CORRECT, LOSS
+from hf_ext.step.head import CORRECT, LOSS
+from hf_ext.step.rows.examples import Example, Unsupported
+from hf_ext.system.console import say
 from hf_ext.trainer.fast import FastTraining, gather
 from hf_ext.trainer.workload import overrides
 

@@ -17,19 +17,19 @@ from accelerate import PartialState
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 
-from hf_ext import ranks
 from hf_ext.callbacks import NEFTuneCallback
-from hf_ext.console import say
-from hf_ext.errors import RunError
 from hf_ext.model.quantize import keep_4bit_trainable
-from hf_ext.step.budget import budget_bytes
-from hf_ext.step.examples import IGNORE, Example, Unsupported, unpack
 from hf_ext.step.fast_step import average_gradients, train_step
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.loss import LOSS
-from hf_ext.step.plan import Plan
+from hf_ext.step.head import LOSS
+from hf_ext.step.memory.budget import budget_bytes
+from hf_ext.step.memory.trial import is_out_of_memory
 from hf_ext.step.planner import Planner, compiling_repays, one_line
-from hf_ext.step.trial import is_out_of_memory
+from hf_ext.step.rows.examples import IGNORE, Example, Unsupported, unpack
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system import ranks
+from hf_ext.system.console import say
+from hf_ext.system.errors import RunError
 from hf_ext.trainer import workload
 from hf_ext.trainer.compatibility import require_known_upstream
 from hf_ext.trainer.host_loading import HostLoading

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from peft import PeftModel
 
-from hf_ext.attributes import replaced
+from hf_ext.system.attributes import replaced
 
 
 class HostLoading(transformers.Trainer):

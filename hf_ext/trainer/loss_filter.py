@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_ext.attributes import replaced
+from hf_ext.system.attributes import replaced
 from hf_ext.trainer.fast import FastTraining
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import trl
 from torch import Tensor
 
-from hf_ext.step.examples import Example, Unsupported
-from hf_ext.step.loss import CORRECT, ENTROPY
+from hf_ext.step.head import CORRECT, ENTROPY
+from hf_ext.step.rows.examples import Example, Unsupported
 from hf_ext.trainer import Trainer
 from hf_ext.trainer.arguments import PlannerArguments
 

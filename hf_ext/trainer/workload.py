@@ -13,13 +13,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
 from hf_ext.engines.zero import GATHERED_LAYERS
-from hf_ext.step.budget import MB, budget_bytes
-from hf_ext.step.examples import Unsupported
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.memory import Footprint, Workload
+from hf_ext.step.memory.budget import MB, budget_bytes
+from hf_ext.step.memory.footprint import Footprint, Workload
+from hf_ext.step.memory.state import Engine, Optimizer
+from hf_ext.step.memory.weight_sizes import weights_of
 from hf_ext.step.parts import causal_lm, decoder_layers, is_causal_lm, is_from_libraries
-from hf_ext.step.shapes import weights_of
-from hf_ext.step.state import Engine, Optimizer
+from hf_ext.step.rows.examples import Unsupported
 from hf_ext.trainer.arguments import PlannerArguments, is_chosen
 
 _STEP_METHODS = (

@@ -7,8 +7,8 @@ from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hf_ext.callbacks import HubPushCallback
-from hf_ext.errors import RunError, UserError
-from hf_ext.outputs.hub import push
+from hf_ext.export.push import push
+from hf_ext.system.errors import RunError, UserError
 from tests.callbacks.stock import TRAINERS, At, stock_trainer
 from tests.hub import TOKEN, StoredRepo
 

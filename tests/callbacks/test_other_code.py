@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.trainer_utils import HPSearchBackend
 
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
-from hf_ext.errors import RunError, UserError
-from hf_ext.outputs.hub import push
+from hf_ext.export.push import push
+from hf_ext.system.errors import RunError, UserError
 from tests.callbacks.stock import At, stock_trainer
 from tests.tiny import tiny_model
 

@@ -4,8 +4,8 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from hf_ext.callbacks import SavePeftModelCallback
-from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import Checkpoint
+from hf_ext.system.errors import UserError
 from tests.callbacks.stock import TRAINERS, At, stock_trainer
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-2}

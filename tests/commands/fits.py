@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from hf_ext.commands.machine import Machine
-from hf_ext.model import empty_model
+from hf_ext.model.build import empty_model
 from hf_ext.recipe import load_recipe
 from tests.runner.forked import flags
 from tests.tiny import tiny_tokenizer

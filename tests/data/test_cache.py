@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from hf_ext.data import encode
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.data.rows import pairs, tokens
 
 FORK = multiprocessing.get_context("fork")

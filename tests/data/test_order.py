@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 
 from hf_ext.data import stream
 from hf_ext.data.order import StepBatches, collate
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.data.rows import answers, pairs, tokens
 from tests.tiny import tiny_chats, tiny_model
 

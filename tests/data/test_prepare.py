@@ -6,8 +6,9 @@ from collections import Counter
 import datasets
 import pytest
 
-from hf_ext.data import dump_examples, readers
-from hf_ext.errors import UserError
+from hf_ext.data import dump_examples
+from hf_ext.data.read import formats as readers
+from hf_ext.system.errors import UserError
 from tests.data.rows import answers, assistant, pairs, tokens, user
 from tests.tiny import WORDS
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.data.rows import SHARED, TEMPLATES, answers, assistant, tokens, trained, user
 
 SYSTEM = {"role": "system", "content": "S"}

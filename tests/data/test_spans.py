@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from hf_ext.data.conversation import conversation_from, messages_from
-from hf_ext.data.rows import RowError
+from hf_ext.data.read.row import RowError
 from hf_ext.data.spans import Renderer
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.data.rows import TEMPLATES, assistant, trained, user
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))

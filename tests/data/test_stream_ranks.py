@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from hf_ext.data import encode
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.data.rows import pairs, tokens
 from tests.runner.forked import logged, run
 

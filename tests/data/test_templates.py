@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.data.rows import TEMPLATES, assistant, pairs, trained, user
 
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import TrainerCallback
 
 import hf_ext.runner.deliver
-import hf_ext.runner.prepare
+import hf_ext.runner.inputs
 import hf_ext.runner.start
 import hf_ext.runner.train
 from hf_ext.callbacks import MinLRCallback, NEFTuneCallback, SavePeftModelCallback
@@ -74,7 +74,7 @@ def engine_of(model):
 
 def run_recipe(folder, recipe=None, **settings):
     """The runner, as the command line starts it."""
-    witness, train, prepare = Witness(), hf_ext.runner.train.train, hf_ext.runner.prepare.prepare
+    witness, train, prepare = Witness(), hf_ext.runner.train.train, hf_ext.runner.inputs.prepare
 
     def watched_train(trainer, *args):
         witness.watch(trainer)
@@ -87,7 +87,7 @@ def run_recipe(folder, recipe=None, **settings):
         assert not dist.is_initialized(), "other ranks could time out while the data is prepared"
         return prepare(recipe)
 
-    with patch("hf_ext.runner.train.train", watched_train), patch("hf_ext.runner.prepare.prepare", watched_prepare):
+    with patch("hf_ext.runner.train.train", watched_train), patch("hf_ext.runner.inputs.prepare", watched_prepare):
         assert main([*filter(None, [recipe]), *flags({"output_dir": folder, **settings})]) == 0
     return witness.seen | {"local_ranks": os.environ.get("LOCAL_WORLD_SIZE")}
 

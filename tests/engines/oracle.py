@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.runner import start
-from hf_ext.step.plan import Plan
+from hf_ext.step.rows.plan import Plan
 from tests.model.build import saved
 from tests.runner.faults import Fault
 from tests.runner.forked import weights

@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from hf_ext.step.plan import Plan
+from hf_ext.step.rows.plan import Plan
 from tests.engines.oracle import ENGINES, LAYERS, Planned, assert_same_update, draw_rows, start_and_oracle
 from tests.runner.forked import logged, read, run
 

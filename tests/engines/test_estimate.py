@@ -6,7 +6,7 @@ import random
 import pytest
 
 from hf_ext.commands.machine import Machine
-from hf_ext.model import empty_model
+from hf_ext.model.build import empty_model
 from hf_ext.recipe import load_recipe
 from tests.engines.ranks import Jobs
 from tests.engines.weighing import weigh

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 import hf_ext
-from hf_ext import ending, ranks
-from hf_ext.outputs.report import samples
+from hf_ext.report import samples
 from hf_ext.runner import pins
-from hf_ext.step.plan import Plan
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system import ending, ranks
 from hf_ext.trainer import workload
 from tests.engines.oracle import ENGINES, RATE, Planned, assert_same_update, draw_rows, load_base, start_and_oracle
 from tests.parity import pad

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 import hf_ext
-import hf_ext.model.load
+import hf_ext.model.build
 import hf_ext.runner.train
 from hf_ext.engines.fsdp import allow_fsdp_on_cpu
 from hf_ext.outputs.checkpoints import Checkpoint
-from hf_ext.step.loss import head_loss
+from hf_ext.step.head import head_loss
 from tests.engines.held import (
     ENGINES,
     ROWS,
@@ -53,7 +53,7 @@ def slow_first_rank(folder, **keys):
         return lambda *args, **kwargs: (time.sleep(4 * (os.environ["RANK"] == "0")), function(*args, **kwargs))[1]
 
     with (
-        patch("hf_ext.model.load.load_weights", slowly(hf_ext.model.load.load_weights)),
+        patch("hf_ext.model.build.load_weights", slowly(hf_ext.model.build.load_weights)),
         patch.object(Checkpoint, "seal", slowly(Checkpoint.seal)),
         patch("hf_ext.runner.start.claim_folder", slowly(hf_ext.runner.start.claim_folder)),
     ):

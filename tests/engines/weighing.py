@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 from torch.distributed.tensor import DTensor
 
-from hf_ext.step.plan import Plan
+from hf_ext.step.rows.plan import Plan
 from hf_ext.trainer.workload import state_held
 from tests.engines.jobs import run_recipe
 

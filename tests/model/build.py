@@ -3,8 +3,9 @@
 import torch
 from transformers import Trainer, TrainingArguments
 
-from hf_ext.model import load_model, load_tokenizer
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.model.build import load_model
+from hf_ext.model.pretrained import load_tokenizer
+from hf_ext.recipe.fields import ModelArguments
 from tests.tiny import tiny_tokenizer
 
 IDS = torch.tensor([[1, 40, 41, 42, 43, 44, 2]])

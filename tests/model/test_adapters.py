@@ -3,7 +3,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from hf_ext.errors import UserError
+from hf_ext.system.errors import UserError
 from tests.model.build import load, logits, saved, train
 from tests.tiny import tiny_model
 

@@ -2,9 +2,9 @@ import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from hf_ext.data.templates import install_template
-from hf_ext.errors import UserError
-from hf_ext.model import load_tokenizer
+from hf_ext.model.pretrained import load_tokenizer
 from hf_ext.recipe import ModelArguments
+from hf_ext.system.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from hf_ext.model import choose_precision, precision
-from hf_ext.recipe.arguments import ModelArguments
+from hf_ext.model import precision
+from hf_ext.model.precision import choose_precision
+from hf_ext.recipe.fields import ModelArguments
 from tests.model.build import saved
 from tests.tiny import tiny_model
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from hf_ext.errors import UserError
 from hf_ext.recipe import load_recipe
+from hf_ext.system.errors import UserError
 
 
 @pytest.fixture(autouse=True)

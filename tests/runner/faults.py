@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from transformers import TrainerCallback
 
-from hf_ext.runner import start, trainer
+from hf_ext.runner import run_trainer as trainer
+from hf_ext.runner import start
 
 
 @dataclass
@@ -72,6 +73,7 @@ class KillAtFileOperation(Fault):
         if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and self.part in str(arguments[0]):
             self.count -= 1
             if self.count == 0:
+                os.write(2, f"Killed at {arguments[0]}\n".encode())
                 os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -19,13 +19,15 @@ def kill_and_rerun(settings, folder, kills, ranks=1, tolerance=0.0, seed=0):
             if done["kills"] < kills and done["kills"] % 2:
                 faults = [KillAfter(rank=rng.randrange(ranks), seconds=rng.uniform(0, training_seconds))]
             elif done["kills"] < kills:
-                early_in_a_save = not done["kills"]  # so that even a few kills leave a staged checkpoint
-                faults = [KillAtFileOperation(rank=0, count=5 if early_in_a_save else rng.randint(1, 90))]
+                faults = [KillAtFileOperation(rank=0, count=rng.randint(1, 90))]
+            if kills and not done["kills"]:  # so that even a few kills have one inside a save
+                faults = [KillAtFileOperation(rank=0, count=1, part="manifest.json.partial")]
             result = run(settings | {"output_dir": output_dir}, *faults, ranks=ranks)
             if -9 not in result.statuses:
                 break
             done["kills"] += 1
-            done["left a staged checkpoint"] += (output_dir / ".saving").exists()
+            # The folder cannot tell: a rank that outlives the killed one may clear what was staged.
+            done["inside a save"] += f"Killed at {output_dir / '.saving'}" in result.output
         result.ok()
         assert_same_weights(output_dir / "final", folder / "straight/final", tolerance)
         done["runs"] += 1

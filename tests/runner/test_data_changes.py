@@ -12,7 +12,7 @@ import pytest
 from hf_ext.data import encode, stream
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe import load_recipe
-from hf_ext.runner.prepare import prepare
+from hf_ext.runner.inputs import prepare
 from hf_ext.runner.replay import changed_stream
 from tests.data.rows import pairs
 from tests.runner.faults import Signal

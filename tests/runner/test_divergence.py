@@ -6,9 +6,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from hf_ext.errors import RunError
 from hf_ext.runner.divergence import MAX_SCALER_SKIPS, DivergenceGuard
-from hf_ext.step import flat_model, loss
+from hf_ext.step import flat_model
+from hf_ext.step import head as loss
+from hf_ext.system.errors import RunError
 from tests.runner.faults import Fault, OverflowWeight, Poison, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, weights
 

@@ -24,7 +24,7 @@ def test_killed_run_ends_with_the_weights_of_a_straight_run(base, tmp_path, engi
     tolerance = 5e-4 if "offload" in engine else 0.0
     done = kill_and_rerun(settings, tmp_path, int(os.environ.get("KILLS", kills)), ranks, tolerance)
     print(engine, dict(done))
-    assert done["left a staged checkpoint"]
+    assert done["inside a save"]
 
 
 def test_kill_during_the_export_leaves_no_final_and_costs_no_step(base, straight, stopped):

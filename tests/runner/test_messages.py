@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from hf_ext.cli import main
-from hf_ext.errors import RunError, naming_full_disk
+from hf_ext.system.errors import RunError, naming_full_disk
 from tests.hub import TOKEN, hub
 from tests.runner.faults import Fault
 from tests.runner.forked import assert_same_weights, read, run

@@ -8,8 +8,8 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from hf_ext.cli import main
-from hf_ext.errors import UserError
-from hf_ext.runner.origins import load_with_origins
+from hf_ext.runner.starting_point import load_with_origins
+from hf_ext.system.errors import UserError
 from tests.runner.forked import flags, logged, read, run, weights
 from tests.tiny import tiny_model, tiny_tokenizer
 

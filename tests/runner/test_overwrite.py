@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from hf_ext.cli import main
-from hf_ext.outputs.merge import merge
+from hf_ext.export.merge import merge
 from tests.hub import hub
 from tests.runner.faults import KillAfter, Poison, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, read, run, snapshot

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import load_recipe
 from hf_ext.runner.ownership import claim_folder
+from hf_ext.system.errors import UserError
 from tests.runner.faults import OwnDisk, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, flags, read, run, snapshot
 

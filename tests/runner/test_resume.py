@@ -6,9 +6,9 @@ import pytest
 import transformers
 from peft import PeftModel
 
-from hf_ext.errors import UserError
 from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
 from hf_ext.runner.resume import newest_whole, refuse_other_engine
+from hf_ext.system.errors import UserError
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, snapshot
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from hf_ext.outputs.merge import merge
+from hf_ext.export.merge import merge
 from tests.hub import TOKEN, hub  # noqa: F401
 from tests.runner.faults import NoSpaceForLogs, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, logged, read, run, snapshot

@@ -5,11 +5,11 @@ import torch
 import transformers
 
 import hf_ext
-from hf_ext.errors import UserError
-from hf_ext.step import budget
-from hf_ext.step.budget import MB
-from hf_ext.step.memory import Footprint, Workload
-from hf_ext.step.plan import Plan
+from hf_ext.step.memory import budget
+from hf_ext.step.memory.budget import MB
+from hf_ext.step.memory.footprint import Footprint, Workload
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system.errors import UserError
 from tests.parity import assert_same_steps, build, ragged_rows, train, with_lora
 from tests.tiny import tiny_model
 

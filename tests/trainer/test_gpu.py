@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import hf_ext
-from hf_ext.step import attention_flash
-from hf_ext.step.budget import MB
-from hf_ext.step.plan import Plan
+from hf_ext.step.layers import attention_flash
+from hf_ext.step.memory.budget import MB
+from hf_ext.step.rows.plan import Plan
 from tests.parity import assert_parity, assert_same_steps, build, losses, quantized, train, with_lora
 from tests.tiny import VOCAB, tiny_model
 

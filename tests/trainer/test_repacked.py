@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import hf_ext
-from hf_ext.errors import RunError
+from hf_ext.system.errors import RunError
 from tests.parity import assert_same_steps, build, quantized, train, with_lora
 from tests.tiny import tiny_model
 
@@ -82,7 +82,7 @@ def test_a_model_whose_own_gradient_is_wrong_is_refused(bf16, tmp_path):
 
 
 def test_a_wrong_gradient_of_ours_only_turns_the_technique_off(tmp_path, monkeypatch):
-    from hf_ext.step.lora import _Lora
+    from hf_ext.step.layers.lora import _Lora
 
     backward = _Lora.backward
     monkeypatch.setattr(_Lora, "backward", lambda *args: tuple(g if g is None else 2 * g for g in backward(*args)))

@@ -1,0 +1,1 @@
+"""From what a source names to its rows, with their text as written."""

@@ -1,0 +1,1 @@
+"""What leaves a run: final/, the merged model, the card and pushes to the Hub."""

@@ -1,0 +1,177 @@
+"""Build the model that a recipe trains."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM, set_seed
+from transformers import utils as upstream
+
+from hf_ext.model.adapters import attach_adapter, starts_from_weights
+from hf_ext.model.origin import note_origin
+from hf_ext.model.pretrained import download_weights, load_config, load_weights
+from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
+from hf_ext.model.sharded_peft import gather_what_layers_read, shard_token_rows
+from hf_ext.model.split import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
+from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
+from hf_ext.recipe.fields import ModelArguments
+from hf_ext.system.console import say
+from hf_ext.system.errors import RunError, UserError
+from hf_ext.system.patience import however_long
+from hf_ext.system.ranks import from_rank_zero
+
+
+def load_model(
+    model: ModelArguments,
+    tokenizer: Any,
+    args: Any,
+    *,
+    stop_token_ids: Sequence[int] = (),
+    trained_special_ids: Sequence[int] = (),
+) -> Any:
+    """The plain or PEFT model, in training mode. Every rank calls this.
+
+    `args` are the TrainingArguments, which give the device, the precision, the seed and the engine. The ids are those
+    of the prepared data, whose template has already added its tokens to `tokenizer`.
+    """
+    set_seed(args.seed)
+    compute = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    zero3 = args.hf_deepspeed_config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
+    config = _config(model, tokenizer)
+    # DeepSpeed keeps the fp32 copy of trained weights itself, and wants the model in the compute type.
+    dtype = compute if args.deepspeed else _weight_dtype(model, compute)
+    options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
+    quantized = model.finetune_type == "qlora" or hasattr(config, "quantization_config")
+    method = getattr(config, "quantization_config", {}).get("quant_method", "bitsandbytes")
+    split = bool(zero3 or (args.fsdp and FSDP_SPLITS_INTEGERS)) and quantized and method == "bitsandbytes"
+    # FSDP hands out rank 0's weights shard by shard.
+    empty = args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized
+
+    with however_long():
+        if not empty:
+            download_weights(model)
+    with nullcontext() if zero3 else however_long():  # ZeRO-3's ranks read in step, a weight at a time.
+        if empty:
+            with init_empty_weights(include_buffers=False):
+                base = _from_config(model, config, **options)
+            base.tie_weights()
+        elif model.from_scratch:
+            base = _from_config(model, config, **options)
+        elif split:
+            with splitting(zero3, at_once=not starts_from_weights(model)):
+                base = _pretrained(model, config, compute, {**options, "device_map": "cpu", "quantize_on": args.device})
+        else:
+            if not zero3 and (quantized or not (args.fsdp or args.device.type == "cpu")):
+                options["device_map"] = {"": args.device}
+            base = _pretrained(model, config, compute, options)
+
+    note_origin(base, model)
+    token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer)
+    stop_on(base, tokenizer, stop_token_ids)
+    if model.finetune_type == "full":
+        return base.train()
+    token_ids = _rows_to_train(base, model, tokenizer, token_ids, [*stop_token_ids, *trained_special_ids])
+    set_seed(args.seed)  # Loading draws random numbers under some engines and not under others.
+    adapted = attach_adapter(base, model, tokenizer, token_ids, zero3)
+    if zero3:
+        if split:
+            hand_to_zero3(adapted, zero3, args.device, compute)
+        gather_what_layers_read(adapted)
+    elif args.fsdp:
+        shard_token_rows(adapted, compute, args.fsdp_config.get("cpu_offload", False))
+    return adapted.train()
+
+
+def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = torch.float32) -> Any:
+    """The model's shapes and types on the meta device, without downloading weights. QLoRA's base is not quantized."""
+    with torch.device("meta"):
+        base = _from_config(model, _config(model, tokenizer), dtype=_weight_dtype(model, compute))
+        token_ids = extend_vocabulary(base, tokenizer)
+        if model.finetune_type == "full":
+            return base
+        return attach_adapter(base, model, tokenizer, [] if model.adapter_name_or_path else token_ids)
+
+
+def _rows_to_train(base: Any, model: ModelArguments, tokenizer: Any, new: list[int], special: list[int]) -> list[int]:
+    # Under FSDP, rank 0 alone has weights to look at.
+    untrained = from_rank_zero(untrained_tokens(base, set(special) - set(new)))
+    if model.adapter_name_or_path:
+        # The adapter brings the rows of the tokens that its own tokenizer added.
+        new = [i for i in new if i >= getattr(tokenizer, "first_new_id", 0)]
+    if ids := sorted({*new, *untrained}):
+        names = ", ".join(tokenizer.convert_ids_to_tokens(ids[:5])) + (", ..." if len(ids) > 5 else "")
+        say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
+    return ids
+
+
+def _config(model: ModelArguments, tokenizer: Any) -> Any:
+    config = load_config(model)
+    if model.from_scratch:
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, len(tokenizer))
+        vars(config).pop("quantization_config", None)
+    elif hasattr(config, "quantization_config") and model.finetune_type == "full":
+        raise UserError(
+            f'model_name_or_path "{model.model_name_or_path}" is quantized, so its weights cannot be trained. '
+            'Set finetune_type to "qlora", or name the unquantized model.'
+        )
+    return config
+
+
+def _weight_dtype(model: ModelArguments, compute: torch.dtype) -> torch.dtype:
+    if model.dtype is not None:
+        return getattr(torch, model.dtype)
+    return torch.float32 if model.finetune_type == "full" else compute
+
+
+def _from_config(model: ModelArguments, config: Any, **options: Any) -> Any:
+    return AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code, **options)
+
+
+def _pretrained(model: ModelArguments, config: Any, compute: torch.dtype, options: dict[str, Any]) -> Any:
+    if hasattr(config, "quantization_config"):
+        import_bitsandbytes_offline()
+        say(f"{model.model_name_or_path} is already quantized, so it keeps its own bits and quant_type.")
+    elif model.finetune_type == "qlora":
+        options = {**options, "quantization_config": quantization_config(model, compute)}
+    try:
+        base = load_weights(model, config=config, **options)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"The weights of {model.model_name_or_path} do not fit on the device. "
+            'Set finetune_type to "qlora", or shard them with deepspeed "zero3" or fsdp.'
+        ) from error
+    keep_4bit_trainable(base)
+    experts = sum(p.nbytes for p in base.parameters() if p.ndim == 3 and p.is_floating_point())
+    if "quantization_config" in options and 2 * experts > base.get_memory_footprint():
+        say(f"bitsandbytes quantizes linear layers only, so {experts / 2**20:,.0f} MB of experts stay as they are.")
+    return base
+
+
+def _attention(model: ModelArguments, config: Any, device: torch.device, compute: torch.dtype) -> dict[str, Any]:
+    """The recipe's attention kernel if it can run here, else transformers' default for the model."""
+    wanted = model.attn_implementation
+    if wanted is None:
+        return {}
+    flash = wanted.startswith("flash_attention_")
+    installed = getattr(upstream, f"is_flash_attn_{wanted.removeprefix('flash_attention_')}_available", None)
+    if flash and installed and (device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8):
+        lack = "it needs an Ampere GPU or newer"
+    elif flash and installed and not installed():
+        lack = "its package is not installed"
+    elif flash and installed and compute == torch.float32:
+        lack = "it needs bf16 or fp16"
+    else:
+        try:
+            # The trial gets a config of its own, since it marks the one that it is given.
+            with torch.device("meta"):
+                _from_config(model, load_config(model), attn_implementation=wanted, dtype=compute)
+            return {"attn_implementation": wanted}
+        except (ValueError, ImportError) as error:
+            if "is not supported. The only possible arguments" in str(error):
+                raise UserError(f"attn_implementation: {error}") from error
+            lack = f"{config.model_type} models do not have it"
+    say(f"attn_implementation {wanted} cannot be used: {lack}. Using PyTorch's attention instead.")
+    return {}

@@ -1,0 +1,1 @@
+"""Attention, LoRA and frozen weights on a flat row."""

@@ -1,0 +1,136 @@
+"""Attention as batched matmuls over blocks of queries: for CPUs, and wherever flash attention cannot run.
+
+A block meets only the tiles of keys that one of its queries sees. Probabilities are computed again in the backward
+pass, unless there is memory to keep them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_ext.step.rows.microbatch import TILE, Layout, upload
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int  # 0: none
+    softcap: float  # 0: none
+    dropout: float
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: list[slice]
+    bias: Tensor  # [queries, keys]: 0 where the key is seen, -inf elsewhere
+
+    def grouped(self, x: Tensor, groups: int) -> Tensor:
+        """[tokens, heads, size] to [key heads, heads for each * queries, size]."""
+        return x[self.queries].transpose(0, 1).reshape(groups, -1, x.shape[-1])
+
+    def place(self, into: Tensor, grouped: Tensor) -> None:
+        into[self.queries] = grouped.view(into.shape[1], -1, into.shape[2]).transpose(0, 1)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[key heads, tokens, size] to [key heads, keys, size]."""
+        return torch.cat([x[:, run] for run in self.keys], 1)
+
+    def add(self, into: Tensor, gathered: Tensor) -> None:
+        parts = gathered.split([run.stop - run.start for run in self.keys], 1)
+        for run, part in zip(self.keys, parts, strict=True):
+            into[:, run].add_(part)
+
+
+class BlockAttention:
+    def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
+        self.layout, self.device, self.keep = layout, device, keep
+        # An operator's outputs have fixed shapes, so these wait here, under the address of that call's statistic.
+        self.kept: dict[int, list[Tensor]] = {}
+        self.tables: dict[tuple[int, torch.dtype], list[_Block]] = {}
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
+        out, peaks = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[1], q.shape[0])
+        state = torch.randint(2**62, (2,)) if scoring.dropout else torch.zeros(2, dtype=torch.int64)
+        noise, kept = self._generator(state, scoring), []
+        for block in self._blocks(scoring.window, q.dtype):
+            queries, keys, peak = block.grouped(q, len(k)), block.gather(k), peaks[:, block.queries, None]
+            if q.dtype != torch.float32 and not scoring.softcap:
+                # A 16-bit matmul rounds its result, and a score of 500 would be off by 1. With the row's peak
+                # taken off inside the matmul, the scores that matter are rounded near zero.
+                peak.copy_(_scores(queries, keys, block, peak, scoring)[0].amax(-1).view_as(peak))
+            weights = _scores(queries, keys, block, peak, scoring)[0].softmax(-1).to(q.dtype)
+            if self.keep and not scoring.softcap:
+                kept.append(weights)
+            if noise:
+                weights = weights * _dropout(weights, scoring, noise)
+            block.place(out, weights @ block.gather(v))
+        peaks = peaks.float()
+        self.kept[peaks.data_ptr()] = kept[::-1]
+        return out, peaks, upload(state.numpy(), self.device)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, peaks: Tensor, state: Tensor, scoring: Scoring
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        kept = self.kept.pop(peaks.data_ptr(), [])
+        k, v, peaks = k.transpose(0, 1), v.transpose(0, 1), peaks.to(q.dtype)
+        grad_q = torch.empty_like(q)
+        grad_k, grad_v = (t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
+        noise = self._generator(state, scoring)
+        for block in self._blocks(scoring.window, q.dtype):
+            queries, keys, grads = block.grouped(q, len(k)), block.gather(k), block.grouped(grad, len(k))
+            if kept:
+                weights, capped = kept.pop(), None
+            else:
+                scores, capped = _scores(queries, keys, block, peaks[:, block.queries, None], scoring)
+                weights = scores.softmax(-1).to(q.dtype)
+            used, grad_weights = weights, grads @ block.gather(v).mT
+            if noise:
+                mask = _dropout(weights, scoring, noise)
+                used, grad_weights = weights * mask, grad_weights * mask
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            if capped is not None:
+                grad_scores *= 1 - capped.square()
+            block.add(grad_v, used.mT @ grads)
+            block.add(grad_k, grad_scores.mT @ queries)
+            block.place(grad_q, grad_scores @ keys)
+        grad_k, grad_v = (t.transpose(0, 1).to(q.dtype).contiguous() for t in (grad_k.mul_(scoring.scale), grad_v))
+        return grad_q.mul_(scoring.scale), grad_k, grad_v
+
+    def _generator(self, state: Tensor, scoring: Scoring) -> torch.Generator | None:
+        return torch.Generator(self.device).manual_seed(int(state[0])) if scoring.dropout else None
+
+    def _blocks(self, window: int, dtype: torch.dtype) -> list[_Block]:
+        if (window, dtype) not in self.tables:
+            # A CPU wants blocks that stay in its cache, a GPU few launches.
+            step, size = 128 if self.device.type == "cpu" else 1024, len(self.layout.reach)
+            spans = [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            self.tables[window, dtype] = [self._block(span, window or size, dtype) for span in spans]
+        return self.tables[window, dtype]
+
+    def _block(self, queries: slice, window: int, dtype: torch.dtype) -> _Block:
+        reach, positions = self.layout.reach, self.layout.positions
+        seen = ((reach > queries.start) & (positions > positions[queries].min() - window))[: queries.stop]
+        tiles = np.logical_or.reduceat(seen, np.arange(0, queries.stop, TILE))
+        edges = np.minimum(np.flatnonzero(np.diff(tiles, prepend=False, append=False)) * TILE, queries.stop)
+        runs = [slice(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]
+        i, j = np.r_[queries][:, None], np.r_[tuple(runs)]
+        visible = upload((j <= i) & (i < reach[j]) & (positions[i] - positions[j] < window), self.device)
+        return _Block(queries, runs, torch.where(visible, 0.0, -torch.inf).to(dtype))
+
+
+def _scores(
+    queries: Tensor, keys: Tensor, block: _Block, peak: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor | None]:
+    """The masked scores less `peak`; and, where they are capped, the tanh for the backward pass."""
+    offsets = (block.bias - peak).reshape(*queries.shape[:2], -1)
+    if not scoring.softcap:
+        return offsets.baddbmm_(queries, keys.mT, alpha=scoring.scale), None
+    capped = (queries @ keys.mT).float().mul_(scoring.scale / scoring.softcap).tanh_()
+    return torch.add(offsets, capped, alpha=scoring.softcap), capped
+
+
+def _dropout(like: Tensor, scoring: Scoring, noise: torch.Generator) -> Tensor:
+    keep = 1 - scoring.dropout
+    return torch.empty_like(like, dtype=torch.float32).uniform_(generator=noise).lt_(keep).div_(keep).to(like.dtype)

@@ -1,0 +1,1 @@
+"""A step's examples, dealt to ranks and laid out as micro-batches."""

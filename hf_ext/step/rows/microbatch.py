@@ -1,0 +1,65 @@
+"""Examples laid end to end in one row, with what they share at the start laid once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from hf_ext.step.rows.examples import IGNORE, Example
+from hf_ext.step.rows.plan import shared_length
+
+# Rows are filled up to a multiple of this, since matmul libraries build a kernel for each new shape.
+TILE = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Who attends to whom. The row is a prefix tree in depth-first order: i sees j when j <= i < reach[j]."""
+
+    positions: np.ndarray  # [tokens]
+    reach: np.ndarray  # [tokens]
+    ends: np.ndarray  # [examples]: where each example's own tokens end
+    paths: list[np.ndarray]  # for each example, where all its tokens lie, shared ones included
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    input_ids: torch.Tensor  # [1, tokens]
+    position_ids: torch.Tensor  # [1, tokens]
+    sources: torch.Tensor  # [labels]: the position that predicts each label
+    targets: torch.Tensor  # [labels]
+    layout: Layout
+
+
+def flatten(examples: Sequence[Example], device: torch.device, share: bool = False, tile: int = TILE) -> MicroBatch:
+    ids: list[np.ndarray] = []
+    paths: list[np.ndarray] = []
+    size = 0
+    for n, example in enumerate(examples):
+        shared = shared_length(examples[n - 1].ids, example.ids) if share and n else 0
+        ids.append(example.ids[shared:])
+        own = np.arange(size, size + len(ids[-1]))
+        paths.append(np.concatenate([paths[-1][:shared], own]) if shared else own)
+        size += len(own)
+
+    none = np.zeros(0, np.int64)
+    sources = np.concatenate([none, *(p[:-1][e.labels[1:] != IGNORE] for p, e in zip(paths, examples, strict=True))])
+    targets = np.concatenate([none, *(e.labels[1:][e.labels[1:] != IGNORE] for e in examples)])
+
+    if filler := (-size % tile if size else tile):
+        ids.append(np.zeros(filler, np.int64))
+        paths.append(np.arange(size, size + filler))
+        size += filler
+    positions, reach = np.empty(size, np.int64), np.empty(size, np.int64)
+    for path in paths:
+        positions[path], reach[path] = np.arange(len(path)), path[-1] + 1
+    layout = Layout(positions, reach, np.array([path[-1] + 1 for path in paths]), paths)
+    row, where, sources, targets = (upload(a, device) for a in (np.concatenate(ids), positions, sources, targets))
+    return MicroBatch(row[None], where[None], sources, targets, layout)
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy from ordinary memory would make the host wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,123 @@
+"""Agreement between the processes of a run. Every rank makes the same calls, and a lone process needs no group."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+
+from hf_ext.system.errors import RunError, naming_full_disk
+from hf_ext.system.network import name_gloo_interface
+
+T = TypeVar("T")
+# Ranks in lockstep that meet the same error do so within this time of each other.
+SECONDS_APART = 10.0
+
+_failed_passes = count()
+
+
+class Stranded(BaseException):
+    """This rank has left a pass that the others are still in, so no handler can go on. Its cause says why."""
+
+
+class _Failure(BaseException):
+    """Sent by a rank in the place of the value that the others wait for."""
+
+
+def gather(value: T) -> list[T]:
+    """`value` from every rank. It travels between the hosts, so a step never waits for a GPU."""
+    values = [value]
+    if dist.is_initialized():
+        values *= dist.get_world_size()
+        dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+    for failure in (each for each in values if isinstance(each, _Failure)):
+        raise failure
+    return values
+
+
+def from_rank_zero(value: T) -> T:
+    return gather(value)[0]
+
+
+def gather_numbers(values: Sequence[float]) -> torch.Tensor:
+    """Every rank's values: [ranks, len(values)]."""
+    return torch.tensor(gather(list(values)), dtype=torch.float64)
+
+
+@contextmanager
+def together(explain: Callable[[Exception], Exception], gather: Callable[[Any], Any] = gather) -> Iterator[None]:
+    """If the block fails on any rank, raise on all what `explain` makes of the first one's error. It must pickle.
+
+    The block may gather. Any other collective in it must be `in_lockstep`.
+    """
+    try:
+        try:
+            yield
+        except Exception as error:
+            failure = _Failure(explain(error))
+            gather(failure)
+            raise failure from None
+        gather(None)
+    except _Failure as heard:
+        raise heard.args[0] from None
+
+
+@contextmanager
+def in_lockstep(sharded: bool) -> Iterator[None]:
+    """Around a pass that gathers weights, if `sharded`. Only an error that every rank meets in it can be handled."""
+    try:
+        yield
+    except Exception as error:
+        if sharded and dist.is_initialized():
+            store, number = _store(), next(_failed_passes)
+            keys = [f"failed/{number}/{rank}" for rank in range(dist.get_world_size())]
+            store.set(keys[dist.get_rank()], type(error).__name__)
+            if not appear(store, keys, SECONDS_APART) or len(set(store.multi_get(keys))) > 1:
+                raise Stranded("The other ranks cannot finish a sharded pass without this one.") from error
+        raise
+
+
+@contextmanager
+def failing_together(where: object) -> Iterator[None]:
+    """Wait for all ranks, and raise on each what failed on any, so that none is left waiting for a dead one."""
+    own = None
+    try:
+        with naming_full_disk():
+            yield
+    except RunError as error:
+        own = error
+    except (OSError, SafetensorError) as error:
+        own = RunError(f"{where} could not be written: {error}. Check the disk's free space and permissions.")
+    for failure in filter(None, gather(own)):
+        raise failure
+
+
+def is_first(event: str) -> bool:
+    """Whether no other rank has come here. This one waits for none."""
+    return not dist.is_initialized() or _store().add(event, 1) == 1
+
+
+def appear(store: dist.Store, keys: list[str], seconds: float) -> bool:
+    """Wait for `keys`. The store's own wait is deaf to signals, and logs its time-out as an error."""
+    deadline = time.monotonic() + seconds
+    while not (found := store.check(keys)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return found
+
+
+def _store() -> dist.Store:
+    world: Any = dist.group.WORLD
+    return world.get_group_store()
+
+
+@cache
+def _host_group(world: Any) -> Any:
+    """Always a group of its own: under gloo too, a rank that has left an engine's collective must not pair with it."""
+    store = _store()
+    name_gloo_interface(store, dist.get_rank(), dist.get_world_size())
+    return dist.new_group(backend="gloo", timeout=store.timeout)

@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hf_ext.system.kernel_caches import bound_kernel_caches
+
+NAMES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+MANY_SHAPES = """
+import psutil, torch
+x, weight = torch.zeros(2048, 64).bfloat16(), torch.zeros(64, 64).bfloat16()
+{first}
+import hf_ext
+from hf_ext.step.memory.budget import Watermark
+held = lambda: psutil.Process().memory_info().rss
+start = held()
+watermark, peak = Watermark(start + {room} * 2**20), 0
+for rows in range(32, 1400):
+    x[:rows] @ weight
+    peak = max(peak, held())
+    if rows % 32 == 0:
+        watermark.check()
+print((peak - start) // 2**20)
+"""
+
+
+@pytest.mark.parametrize("first, room, limit", [("", 10**6, 350), ("x @ weight", 480, 480)], ids=["fresh", "used"])
+def test_matmuls_of_many_shapes_do_not_pile_up(first, room, limit):
+    """Unbounded, they take over 550 MB where oneDNN has bf16 kernels."""
+    environment = {name: value for name, value in os.environ.items() if name not in NAMES}
+    program = MANY_SHAPES.format(first=first, room=room)
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=environment)) < limit
+
+
+def test_the_users_own_capacities_win(monkeypatch):
+    monkeypatch.delenv(NAMES[0])
+    monkeypatch.setenv("DNNL_PRIMITIVE_CACHE_CAPACITY", "7")
+    monkeypatch.setenv(NAMES[1], "9")
+    bound_kernel_caches()
+    assert [os.environ[name] for name in NAMES] == ["7", "9"]
