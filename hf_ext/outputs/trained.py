@@ -31,6 +31,15 @@ def load_trained(output_dir: str | Path | OutputFolder) -> tuple[Any, Any]:
     return load_adapted(run, tokenizer, **as_trained(run)), tokenizer
 
 
+def load_to_answer(run: OutputFolder) -> tuple[Any, Any]:
+    """The merged model if there is one: it is what ships, and it answers faster than an adapter on a 4-bit base."""
+    if not run.has_merged():
+        return load_trained(run)
+    model = model_arguments(run)
+    tokenizer = AutoTokenizer.from_pretrained(run.merged, trust_remote_code=model.trust_remote_code)
+    return load_whole(run.merged, model), tokenizer
+
+
 def model_arguments(run: OutputFolder) -> ModelArguments:
     """Those of a finished run. Unlike a whole recipe, they hold on a machine that lacks the data."""
     settings = run.read_recipe()

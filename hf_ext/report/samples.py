@@ -12,8 +12,8 @@ import torch
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
+from hf_ext.answers.generate import generate
 from hf_ext.data import PreparedData
-from hf_ext.data.order import collate
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.report.excerpts import spans
 from hf_ext.system.atomic import write_text
@@ -84,32 +84,19 @@ class Samples(TrainerCallback):
     def _answers(self) -> list[dict[str, Any]]:
         if not self.prompts:
             return []
-        rows = [{"input_ids": prompt.ids[::-1], "labels": prompt.ids} for prompt in self.prompts]
-        batch = collate(rows, self.tokenizer.pad_token_id)
-        left_padded = {key: batch[key].flip(1).to(self.trainer.args.device) for key in ("input_ids", "attention_mask")}
-        width = batch["input_ids"].shape[1]
+        prompts, pad = [prompt.ids for prompt in self.prompts], self.tokenizer.pad_token_id
         stops = [stop for stop in (*self.data.stop_token_ids, self.tokenizer.eos_token_id) if stop is not None]
         limit = min(
             answer_budget(self.trainer.state.max_steps),
             max(len(prompt.reference) for prompt in self.prompts) * 5 // 4 + FEWEST_TOKENS,
-            self.data.summary.max_length - width,
+            self.data.summary.max_length - max(map(len, prompts)),
         )
         sharded = self.trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled()
         gather(None)  # A rank that has failed by now says so here, while the others can still hear it.
         with in_lockstep(sharded), evaluating(self.trainer.model), self.trainer.accelerator.autocast():
-            output = self.trainer.model.generate(
-                **left_padded,
-                max_new_tokens=limit,
-                do_sample=False,
-                num_beams=1,
-                use_cache=True,
-                eos_token_id=stops or None,
-                pad_token_id=self.tokenizer.pad_token_id,
-                # Ranks that stopped at different tokens would leave the others waiting for their shards.
-                synced_gpus=sharded,
-            )
-        answers = [list(takewhile(lambda token: token not in stops, row)) for row in output[:, width:].tolist()]
-        return [{"text": self.tokenizer.decode(answer), "cut": len(answer) == limit} for answer in answers]
+            # Ranks that stopped at different tokens would leave the others waiting for their shards.
+            answers = generate(self.trainer.model, prompts, limit, stops=stops, pad=pad, synced_gpus=sharded)
+        return [{"text": self.tokenizer.decode(answer.ids), "cut": answer.cut} for answer in answers]
 
     def _save(self, **parts: Any) -> None:
         if not is_rank_zero() or not self.prompts:

@@ -1,0 +1,58 @@
+"""A finished run's answers to a list of questions."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+from hf_ext.answers.generate import generate
+from hf_ext.answers.prompts import Prompter
+from hf_ext.data.read.row import RowError
+from hf_ext.model.pretrained import context_length
+from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.trained import load_to_answer
+from hf_ext.system.errors import UserError
+
+
+def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]:
+    """The greedy answer to each input: a text, a list of messages, or a row like the training rows.
+
+    `inputs` is a list of those, a DataFrame or a Dataset. A model that was trained on plain text continues the text.
+    """
+    if isinstance(inputs, str | Mapping):
+        raise UserError("predict takes a list of inputs. Put a single one in brackets.")
+    if max_new_tokens < 1:
+        raise UserError(f"max_new_tokens is {max_new_tokens}. It must be 1 or more.")
+    if isinstance(inputs, pd.DataFrame):
+        inputs = [{str(name): _plain(cell) for name, cell in row.items()} for row in inputs.to_dict("records")]
+    model, tokenizer = load_to_answer(folder)
+    prompter, context = Prompter(folder, tokenizer), context_length(model.config) or sys.maxsize
+    prompts = []
+    for number, question in enumerate(inputs, 1):
+        try:
+            prompts.append(prompter.ids(question))
+            require_room(prompts[-1], context)
+        except RowError as error:
+            raise UserError(f"Input {number}: {error}") from None
+    # One at a time: padding changes the rounding, and an answer must not depend on the other inputs.
+    answers = [
+        generate(model, [ids], min(max_new_tokens, context - len(ids)))[0]
+        for ids in tqdm(prompts, "Predicting", delay=2, leave=False, disable=None)
+    ]
+    return [tokenizer.decode(answer.ids, skip_special_tokens=True) for answer in answers]
+
+
+def require_room(ids: list[int], context: int) -> None:
+    if len(ids) >= context:
+        raise RowError(f"the prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")
+
+
+def _plain(cell: Any) -> Any:
+    """pandas has its own missing values, and holds lists as arrays."""
+    if isinstance(cell, dict):
+        return {name: _plain(value) for name, value in cell.items()}
+    if pd.api.types.is_list_like(cell):
+        return [_plain(value) for value in (cell.tolist() if hasattr(cell, "tolist") else cell)]
+    return None if pd.isna(cell) else cell
