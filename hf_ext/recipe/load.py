@@ -1,4 +1,4 @@
-"""From the command line to a checked Recipe."""
+"""From layers of settings to a checked Recipe."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,9 +23,12 @@ def load_recipe(argv: list[str], add_layers: Callable[[list[Layer]], list[Layer]
     if {"-h", "--help"} & set(argv):
         print(help_text())
         raise SystemExit(0)
-    layers = read_layers(argv)
-    file = layers[-2] if len(layers) > 1 else layers[-1]
-    layers = add_layers(layers)
+    return resolve_recipe(add_layers(read_layers(argv)))
+
+
+def resolve_recipe(layers: list[Layer]) -> Recipe:
+    """From layers in rising precedence, whether they were read from files and flags or given in Python."""
+    file = next((layer for layer in reversed(layers) if layer.path), layers[-1])
     given, origins = overlay(layers)
     if {"max_steps", "num_train_epochs"} <= given.keys():
         # Scripts commonly hold both, and upstream's rule for that is well known.

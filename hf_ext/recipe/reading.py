@@ -16,12 +16,13 @@ from hf_ext.system.errors import UserError
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
+REMARKS = ("description", "$schema")
 
 
 @dataclass(frozen=True)
 class Layer:
     where: str  # how messages name it
-    path: Path | None  # None for the flags
+    path: Path | None  # None for flags and for values from Python
     values: dict[str, Any]
 
     @property
@@ -32,7 +33,12 @@ class Layer:
 def read_layers(argv: list[str]) -> list[Layer]:
     """The layers in rising precedence: the oldest parent first, the flags last."""
     name, flags = _split(argv)
-    layers = [Layer("command line", None, flags)]
+    return with_parents(name, [Layer("command line", None, flags)])
+
+
+def with_parents(name: str | None, own: list[Layer]) -> list[Layer]:
+    """The recipe of that name or path with all that it extends, and then `own`."""
+    layers = list(own)
     while name:
         child = layers[0]
         path = _find(name, child)
@@ -44,8 +50,7 @@ def read_layers(argv: list[str]) -> list[Layer]:
         if not isinstance(name, str | None):
             raise UserError(f"{where}: extends must be the name or path of one recipe.")
         name = expand(name, f"{where}: extends")
-        own = {key: value for key, value in values.items() if key not in ("description", "$schema")}
-        layers.insert(0, Layer(where, path, own))
+        layers.insert(0, Layer(where, path, {key: values[key] for key in values if key not in REMARKS}))
     return layers
 
 
