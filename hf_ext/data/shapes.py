@@ -97,7 +97,7 @@ class Shape:
         return columns
 
 
-def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, str | None] | None) -> Shape:
+def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, Any] | None) -> Shape:
     """The shape that these column names make, given what the recipe says."""
     names = list(names)
     stated = {_part_named(part): column for part, column in (columns or {}).items()}

@@ -10,6 +10,7 @@ from typing import Any, Literal
 DatasetFormat = Literal[
     "messages", "sharegpt", "alpaca", "dolly", "orca", "prompt_completion", "question_answer", "text", "tokenized"
 ]
+Columns = dict[str, str | None | list[str]]  # for each part of a row, the column or columns that hold it
 
 
 def key(default: Any, help: str, **limits: float) -> Any:
@@ -77,7 +78,9 @@ class Source:
     split: str | None = key(None, "The split of a Hub data set or saved folder.")
     revision: str | None = key(None, "The branch, tag or commit of a Hub data set.")
     format: DatasetFormat | None = key(None, "The shape of this source's rows. Default: dataset_format.")
-    columns: dict[str, str | None] | None = key(None, "This source's column names. Default: the recipe's columns.")
+    columns: Columns | None = key(None, "This source's column names. Default: the recipe's columns.")
+    prompt_template: str | None = key(None, "This source's prompt_template. Default: the recipe's.")
+    answer_template: str | None = key(None, "This source's answer_template. Default: the recipe's.")
     encoding: str | None = key(None, "The encoding of a text file, such as cp1252. Default: UTF-8, or its BOM's.")
     sheet: str | None = key(None, "The sheet of a workbook. Default: the only one that holds anything.")
     weight: float = key(1.0, "How many times this source counts in an epoch. In a stream, its share of the rows.", gt=0)
@@ -108,13 +111,22 @@ class DataArguments:
         None, "The processes that tokenize. Default: one for each core, up to 8; one for a stream.", ge=1
     )
     dataset_format: DatasetFormat | None = key(None, "The shape of the rows. Default: detected from the columns.")
-    columns: dict[str, str | None] | None = key(
+    columns: Columns | None = key(
         None,
         'The column that holds each part of a row, such as {"prompt": "Question", "completion": "Best Answer"}. '
-        "null leaves a part out.",
+        "A list joins several columns, and null leaves a part out.",
+    )
+    system_prompt: str | None = key(None, "The system prompt of the conversations that have none.")
+    prompt_template: str | None = key(None, "The prompt, as text in which {column} stands for a row's value.")
+    answer_template: str | None = key(None, "The answer, written like prompt_template.")
+    objective: Literal["sft"] | None = key(
+        None, "What is learned. Default: sft, but preference data is refused until this is set."
     )
     chat_template: str | None = key(
         None, "chatml, alpaca, one of TRL's such as qwen2_5, or a Jinja file. Default: the tokenizer's own."
+    )
+    chat_template_kwargs: dict[str, Any] | None = key(
+        None, 'Variables for the chat template, such as {"enable_thinking": false}. Those of a row win.'
     )
     train_on: Literal["answers", "last_answer", "all"] = key(
         "answers", "The tokens of a conversation that are trained."
@@ -125,7 +137,7 @@ class DataArguments:
 
     @property
     def sources(self) -> list[Source]:
-        """`dataset` as objects, with `dataset_format` and `columns` filled in."""
+        """`dataset` as objects, with `dataset_format`, `columns` and the templates filled in."""
         return self._as_sources(self.dataset)
 
     @property
@@ -133,11 +145,14 @@ class DataArguments:
         return self._as_sources(self.eval_dataset)
 
     def _as_sources(self, value: Any) -> list[Source]:
-        shared = {"format": self.dataset_format, "columns": self.columns}
+        shared: dict[str, Any] = {"format": self.dataset_format, "columns": self.columns}
+        templates: dict[str, Any] = {"prompt_template": self.prompt_template, "answer_template": self.answer_template}
         sources = []
         for entry in value if isinstance(value, list) else [value] if value else []:
             own = {"path": entry} if isinstance(entry, str) else entry if isinstance(entry, dict) else vars(entry)
-            sources.append(Source(**{**shared, **{name: v for name, v in own.items() if v is not None}}))  # type: ignore[arg-type]
+            stated: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+            # The recipe's templates were not written for a source that states its own shape.
+            sources.append(Source(**shared | ({} if stated.keys() & {"format", "columns"} else templates) | stated))
         return sources
 
 

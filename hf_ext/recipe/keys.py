@@ -45,7 +45,12 @@ class Key:
 
     @property
     def choices(self) -> list[str]:
-        return [str(choice) for form in self._forms for choice in form.get("enum", [])]
+        return [
+            str(choice)
+            for form in self._forms
+            for choice in form.get("enum", [form.get("const")])
+            if choice is not None
+        ]
 
     def takes(self, kind: str) -> bool:
         """Whether a JSON type, such as "array", is one of this key's."""

@@ -46,7 +46,7 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
     model, data, run = HfArgumentParser(GROUPS.values()).parse_dict(values, allow_extra_keys=True)
     training = {name: value for name, value in values.items() if name not in OWN_KEYS}
     training |= {"logging_nan_inf_filter": False, "save_total_limit": values["save_total_limit"] or None}
-    settings = {name: as_written(value) for name, value in values.items() if name not in _NOT_RECORDED}
+    settings = as_written({name: value for name, value in values.items() if name not in _NOT_RECORDED})
     return Recipe(
         name=file.path.stem if file.path else "run",
         model=model,
@@ -67,7 +67,7 @@ def changed_settings(recipe: Recipe) -> dict[str, Any]:
 
 def _unexpanded(layers: list[Layer]) -> dict[str, Any]:
     written = {todays_name(name): value for layer in layers for name, value in layer.values.items()}
-    return {name: value for name, value in written.items() if variables_in(value)}
+    return {name: value for name, value in written.items() if variables_in({name: value})}
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

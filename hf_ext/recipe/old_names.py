@@ -56,7 +56,7 @@ OLD_NAMES: dict[str, str | Switch | Retired] = {
     "lora_task_type": Retired("the model is always a causal language model", ("CAUSAL_LM",)),
     "model_max_length": "max_length",
     "num_proc": "dataset_num_proc",
-    "stage": Retired("training is always supervised", ("sft",)),
+    "stage": "objective",
     # transformers 4 and its TRL
     "evaluation_strategy": "eval_strategy",
     "gradient_checkpointing": "activation_checkpointing",

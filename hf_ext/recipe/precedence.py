@@ -15,7 +15,7 @@ from hf_ext.system.errors import UserError
 # A new value on the left drops the inherited keys on the right.
 TIED = {
     "model_name_or_path": ("model_revision", "tokenizer_name_or_path", "adapter_name_or_path", "trust_remote_code"),
-    "dataset": ("dataset_format", "columns", "eval_dataset"),
+    "dataset": ("dataset_format", "columns", "prompt_template", "answer_template", "eval_dataset"),
     "lr_scheduler_type": ("lr_scheduler_kwargs",),
     "optim": ("optim_args", "optim_target_modules"),
 }
@@ -122,7 +122,7 @@ def overlay(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
         names = [name for name, cause in dropped_by.items() if cause.label == label]
         say(f"{label} drops the inherited {', '.join(names)}.")
     values = _resolved(settings)
-    return values, {name: with_variables(settings[name].layer.where, settings[name].written) for name in values}
+    return values, {name: with_variables(settings[name].layer.where, {name: settings[name].written}) for name in values}
 
 
 def value_in(layers: list[Layer], name: str) -> Any:

@@ -19,7 +19,11 @@ _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _UNSET = ("", "~", "null", "none")
 _NAMES = re.compile(r"[\w.]+(\s*,\s*[\w.]+)*")
 _NAME_LISTS = ("lora_target_modules", "lora_modules_to_save", "report_to")
-_FREE_FORM = ("deepspeed", "fsdp_config", "lr_scheduler_kwargs", "activation_checkpointing_kwargs")
+_FREE_FORM = (
+    *("deepspeed", "fsdp_config"),
+    *("lr_scheduler_kwargs", "activation_checkpointing_kwargs", "chat_template_kwargs"),
+)
+_TEMPLATES = ("prompt_template", "answer_template")  # Their braces name columns, so no variable is filled in.
 _MODELS = ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path")
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|parquet|arrow|txt|jinja)$", re.IGNORECASE)
@@ -31,7 +35,10 @@ class MissingVariable(UserError):
 
 def resolve(key: Key, written: Any, where: str, folder: Path | None) -> Any:
     """The checked value, or None where the key is to go back to its default."""
-    value, where = expand(written, f"{where}: {key.name}"), with_variables(where, written)
+    if key.name in ("dataset", "eval_dataset") and isinstance(written, str):
+        written = parsed if isinstance(parsed := from_text(written), list | dict) else written  # JSON in a flag
+    named = {key.name: written}
+    value, where = expand(named, f"{where}: {key.name}")[key.name], with_variables(where, named)
     if value is None or (isinstance(value, str) and value.strip().lower() in _UNSET):
         # Upstream's null means "no reports" and "no limit", which are not the runner's defaults.
         return {"report_to": [], "save_total_limit": 0}.get(key.name)
@@ -43,6 +50,8 @@ def resolve(key: Key, written: Any, where: str, folder: Path | None) -> Any:
         return _sources(key, value, where, folder)
     if key.name == "hub_token" and not isinstance(value, str):
         raise UserError(f"{where}: hub_token must be one piece of text.")  # Key.parse would quote the value.
+    if key.name in _TEMPLATES and isinstance(value, dict):
+        raise UserError(f"{where}: {key.name} must be text. Put it in quotes, since YAML reads braces as an object.")
     value = key.parse(value, where)
     if isinstance(value, float) and value.is_integer() and key.name.endswith(("_steps", "eval_size", "lora_alpha")):
         return int(value)
@@ -72,7 +81,9 @@ def expand(value: Any, where: str) -> Any:
 
 
 def variables_in(written: Any) -> list[str]:
-    return [name for name, _ in _VARIABLE.findall(repr(written)) if name]
+    texts: list[str] = []
+    _map_text(written, texts.append)
+    return [name for text in texts for name, _ in _VARIABLE.findall(text) if name]
 
 
 def with_variables(where: str, written: Any) -> str:
@@ -82,16 +93,14 @@ def with_variables(where: str, written: Any) -> str:
 
 def as_written(value: Any) -> Any:
     """The inverse of `resolve`: JSON that resolves to this value."""
-    if isinstance(value, Source):
-        value = {name: entry for name, entry in vars(value).items() if entry != SOURCE_KEYS[name].default}
-    if isinstance(value, list):
-        return [as_written(entry) for entry in value]
     return _map_text(value, lambda text: text.replace("${", "$${"))
 
 
 def _map_text(value: Any, change: Any) -> Any:
+    if isinstance(value, Source):
+        value = {name: entry for name, entry in vars(value).items() if entry != SOURCE_KEYS[name].default}
     if isinstance(value, dict):
-        return {name: _map_text(entry, change) for name, entry in value.items()}
+        return {name: entry if name in _TEMPLATES else _map_text(entry, change) for name, entry in value.items()}
     if isinstance(value, list):
         return [_map_text(entry, change) for entry in value]
     return change(value) if isinstance(value, str) else value

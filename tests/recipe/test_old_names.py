@@ -84,7 +84,7 @@ def test_an_old_flag_overrides_todays_key(load):
         ({"lr": 1e-3, "learning_rate": 1e-4}, '"lr" and "learning_rate" both set learning_rate'),
         ({"init_checkpoint_path": "sharded"}, "from model_name_or_path"),
         ({"lora_all_modules": False}, "lora_target_modules names the layers"),
-        ({"stage": "ppo"}, "always supervised"),
+        ({"stage": "ppo"}, 'objective is "ppo", but must be one of sft'),
         ({"added_tokens": 5}, "lists the tokens themselves"),
         ({"warmup_ratio": 3}, "warmup_ratio is 3"),
     ],
