@@ -73,7 +73,7 @@ def _run_with_libraries(command: str, options: dict) -> None:
         "check": ("commands.check", "check"),
         "eval": ("commands.evaluate", "evaluate"),
         "chat": ("commands.chat", "chat"),
-        "merge": ("commands.locked_merge", "merge"),
+        "merge": ("export.merge", "lock_and_merge"),
         "push": ("export.push", "push"),
     }[command]
     if "moved_base" in options:

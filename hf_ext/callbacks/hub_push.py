@@ -11,8 +11,10 @@ from hf_ext.callbacks.caller import adapter_of, is_trial, tokenizer_of
 from hf_ext.engines.tensors import unwrap
 from hf_ext.export.adapter import has_adapter_layers
 from hf_ext.export.final import export_model
+from hf_ext.export.origin import Origin
 from hf_ext.export.parcel import LOG, STAGED, pack
-from hf_ext.export.push import Repo, check_hub, retry_advice
+from hf_ext.export.push import retry_advice
+from hf_ext.export.repo import Repo, check_hub
 from hf_ext.outputs import owned
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
@@ -30,9 +32,10 @@ class HubPushCallback(TrainerCallback):
         *,
         token: str | None = None,
         push_at_end: bool = True,
+        origin: Origin | None = None,
     ) -> None:
         self.repo = Repo(repo_id, private, max_retries, token)
-        self.push_at_end = push_at_end
+        self.push_at_end, self.origin = push_at_end, origin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         if args.push_to_hub:
@@ -63,7 +66,7 @@ class HubPushCallback(TrainerCallback):
         # A copy of its own: rotation may delete the checkpoint during the upload, and a sharded one does not load.
         folder = Path(args.output_dir, STAGED)
         try:
-            export_model(model, tokenizer_of(state, processing_class), folder, writes=state.is_world_process_zero)
+            self._stage(model, processing_class, state, folder)
         except RunError as error:
             say(f"Step {state.global_step} is not pushed. {error}")
             return
@@ -76,9 +79,13 @@ class HubPushCallback(TrainerCallback):
         if is_trial(state) or not self.push_at_end:
             return
         folder = Path(args.output_dir, STAGED)
-        export_model(model, tokenizer_of(state, processing_class), folder, writes=state.is_world_process_zero)
+        self._stage(model, processing_class, state, folder)
         if state.is_world_process_zero:
             self._push_last(folder, state)
+
+    def _stage(self, model: Any, processing_class: Any, state: Any, folder: Path) -> None:
+        tokenizer = tokenizer_of(state, processing_class)
+        export_model(model, tokenizer, folder, writes=state.is_world_process_zero, origin=self.origin)
 
     def _push_last(self, folder: Path, state: Any) -> None:
         # An error here ends the user's script before it saves anything, so the log is kept beside the model.

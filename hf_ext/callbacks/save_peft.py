@@ -30,7 +30,7 @@ class SavePeftModelCallback(TrainerCallback):
         if (adapter := self._adapter) is None:
             return
         checkpoint = output_dir(args, state) / f"checkpoint-{state.global_step}"
-        tensors = adapter.gather()
+        tensors = adapter.sound_tensors()
         with failing_together(checkpoint):
             if args.should_save and adapter.fault_in(checkpoint, tensors):
                 with TemporaryDirectory(dir=checkpoint, prefix=".adapter") as draft:

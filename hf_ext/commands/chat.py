@@ -10,12 +10,11 @@ from transformers import TextStreamer
 from hf_ext.answers.generate import generate
 from hf_ext.answers.predict import require_room
 from hf_ext.answers.prompts import Prompter
-from hf_ext.commands.terminal import printable
 from hf_ext.data.read.row import RowError
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_to_answer
-from hf_ext.system.console import say
+from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
 
 

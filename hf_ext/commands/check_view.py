@@ -9,9 +9,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hf_ext.commands.findings import Findings, Memory, Schedule
-from hf_ext.commands.terminal import plain_console, printable
+from hf_ext.commands.terminal import plain_console
 from hf_ext.report.excerpts import Span, shorten
 from hf_ext.system.bundled import RECIPES
+from hf_ext.system.console import printable
 
 LABEL_WIDTH = 10
 CHART_WIDTH = 60

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import hf_ext
 from hf_ext.answers.held_out import held_out_rows
-from hf_ext.commands.terminal import plain_console, printable
+from hf_ext.commands.terminal import plain_console
 from hf_ext.data import prepare_data
 from hf_ext.engines import find_device
 from hf_ext.model.build import load_model
@@ -23,7 +23,7 @@ from hf_ext.model.quantize import keep_bias_in_fp32
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
 from hf_ext.recipe import load_recipe
-from hf_ext.system.console import say
+from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
 
 
@@ -59,7 +59,6 @@ def evaluate(run: OutputFolder, as_json: bool, eval_subset: int | None, **data_k
     trained = _scores(_load_as_saved(run), args, sources)
     gc.collect()  # One model at a time.
     torch.cuda.empty_cache()
-    tokenizer.first_new_id = own.first_new_id  # The base has yet to learn the run's own tokens.
     base = _scores(load_model(start, tokenizer, args), args, sources)
     if as_json:
         both = {name: {"base": asdict(base[name]), "trained": asdict(trained[name])} for name in sources}

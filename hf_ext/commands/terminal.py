@@ -2,8 +2,6 @@
 
 from rich.console import Console
 
-from hf_ext.system.console import printable as printable
-
 WIDEST = 100
 
 

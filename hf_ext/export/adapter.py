@@ -20,7 +20,7 @@ from hf_ext.system.ranks import from_rank_zero
 
 
 class Adapter:
-    """The tensors of a model's adapters that their files must hold. Every rank constructs it and calls `gather`.
+    """The tensors of a model's adapters that their files must hold. Every rank constructs it and asks for them.
 
     One adapter, `top`, is written at the top of a folder, where loaders look. Any other gets a folder of its name.
     """
@@ -47,12 +47,12 @@ class Adapter:
         self.names, self.with_embeddings = from_rank_zero((chosen, bool(wanted) and chosen != names(False)))
         self.lost = [name for name in tensors.keys() - self.names if tensors[name].requires_grad]
 
-    def gather_unchecked(self) -> dict[str, torch.Tensor]:
+    def whole_tensors(self) -> dict[str, torch.Tensor]:
         tensors = saved_tensors(self.model)
         return {name: unrounded_tensor(tensors[name]) for name in self.names}
 
-    def gather(self) -> dict[str, torch.Tensor]:
-        whole = self.gather_unchecked()
+    def sound_tensors(self) -> dict[str, torch.Tensor]:
+        whole = self.whole_tensors()
         for name, tensor in whole.items():
             weights.require_sound(name, tensor)
         return whole

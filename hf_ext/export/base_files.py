@@ -5,6 +5,7 @@ Today's transformers saves them in spellings that older readers pass over in sil
 
 import copy
 import json
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,8 +15,8 @@ import torch
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save, get_relative_import_files
 
+from hf_ext.export.origin import Origin
 from hf_ext.export.public import names_local_file
-from hf_ext.model.origin import Origin
 from hf_ext.outputs.model_files import PROCESSOR_FILES
 from hf_ext.outputs.owned import read_json
 
@@ -89,15 +90,15 @@ def copy_processor(model: Any, base: Path | None, folder: Path) -> None:
             copy_code(settings, base, folder)
 
 
-def copy_code(settings: Json, source: Path, folder: Path) -> None:
+def code_files(settings: Json, folder: Path) -> set[str]:
     """The modules that a file of settings names, and those that they import. No other Python file is the model's."""
-    named = settings.get("auto_map") or []
-    entries = named.values() if isinstance(named, dict) else [named]
-    classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry]) if name]
-    for module in (source / f"{Path(name).name.rpartition('.')[0]}.py" for name in classes):
-        if module.is_file():
-            needed = [module.name, *(Path(path).name for path in get_relative_import_files(module))]
-            copy_files([name for name in needed if not (folder / name).exists()], source, folder)
+    named = (folder / f"{name}.py" for name in re.findall(r'(\w+)\.\w+"', json.dumps(settings.get("auto_map"))))
+    modules = [file for path in named if path.is_file() for file in (path, *get_relative_import_files(path))]
+    return {Path(file).relative_to(folder).as_posix() for file in modules}
+
+
+def copy_code(settings: Json, source: Path, folder: Path) -> None:
+    copy_files([name for name in code_files(settings, source) if not (folder / name).exists()], source, folder)
 
 
 def copy_files(patterns: Iterable[str], source: Path, folder: Path) -> list[Path]:

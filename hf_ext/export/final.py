@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from hf_ext.engines.tensors import unwrap, whole_tensor
 from hf_ext.export.adapter import find_adapter
 from hf_ext.export.base_files import copy_processor, new_stops, write_config, write_generation_config
+from hf_ext.export.origin import Origin, completed
 from hf_ext.export.tokenizer_files import write_tokenizer
 from hf_ext.export.weights import is_tied, stored_tensors, write_weights
-from hf_ext.model.origin import origin_of
 from hf_ext.model.vocabulary import stop_on
 from hf_ext.outputs.owned import replacing_folder
 from hf_ext.system.ranks import failing_together
@@ -23,18 +23,22 @@ from hf_ext.system.ranks import failing_together
 _ANSWER = "Good day to you."
 
 
-def export_final(trainer: Any, tokenizer: Any, folder: str | Path, stop_token_ids: Sequence[int] = ()) -> None:
+def export_final(
+    trainer: Any, tokenizer: Any, folder: str | Path, stop_token_ids: Sequence[int] = (), origin: Origin | None = None
+) -> None:
     """Every rank calls this. `folder` appears only once it has been read back and found equal to the model."""
     stop_on(unwrap(trainer.model), tokenizer, stop_token_ids)
-    export_model(trainer.model, tokenizer, Path(folder), writes=trainer.args.should_save)
+    export_model(trainer.model, tokenizer, Path(folder), writes=trainer.args.should_save, origin=origin)
 
 
-def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool) -> None:
+def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool, origin: Origin | None = None) -> None:
     """Gather the adapter, or else the whole model, on every rank, and write it on those where `writes` is true."""
     model = unwrap(model)
     adapter = find_adapter(model)
     stored = {} if adapter else stored_tensors(model)
-    tensors = iter(adapter.gather().items()) if adapter else ((name, whole_tensor(t)) for name, t in stored.items())
+    tensors = (
+        iter(adapter.sound_tensors().items()) if adapter else ((name, whole_tensor(t)) for name, t in stored.items())
+    )
     with failing_together(folder):
         try:
             if writes:
@@ -43,14 +47,14 @@ def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool) -> N
                         adapter.write(draft, dict(tensors))
                     else:
                         write_weights(model, tensors, draft)
-                    describe_model(model, tokenizer, draft, None if adapter else model.dtype)
+                    describe_model(model, tokenizer, draft, None if adapter else model.dtype, origin)
         finally:
             deque(tensors, maxlen=0)  # Each gather needs every rank: those that do not write, and one that has failed.
 
 
-def describe_model(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None) -> None:
+def describe_model(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, origin: Origin | None) -> None:
     """Write all that goes with the weights. `dtype` is that of a whole model, and None for an adapter."""
-    origin = origin_of(model, tokenizer)
+    origin = completed(origin, model, tokenizer)
     eos = _new_end_of_turn(tokenizer, new_stops(model, origin.model))
     if dtype is not None:
         write_config(model, origin, folder, dtype, is_tied(model), eos)

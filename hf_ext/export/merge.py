@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from accelerate.utils import get_max_memory
 from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from safetensors import SafetensorError
-from transformers import AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
@@ -18,11 +18,19 @@ from hf_ext.answers.held_out import held_out_rows, mean_loss
 from hf_ext.export.card import write_card
 from hf_ext.export.final import describe_model
 from hf_ext.export.merge_check import MergeCheck, sample_answers
+from hf_ext.export.origin import Origin, origin_in_recipe
 from hf_ext.export.weights import stored_tensors, write_weights
 from hf_ext.model.pretrained import load_config
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import replacing_folder
-from hf_ext.outputs.trained import as_trained, load_adapted, load_whole, model_arguments, require_same_base
+from hf_ext.outputs.trained import (
+    as_trained,
+    load_adapted,
+    load_whole,
+    model_arguments,
+    require_same_base,
+    saved_tokenizer,
+)
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.step.memory.budget import MB, peak_bytes
 from hf_ext.system.console import say
@@ -37,6 +45,16 @@ class _Diverged(RunError):
 
 class _Lost(RunError):
     pass
+
+
+def lock_and_merge(run: OutputFolder, base: str | None) -> Path:
+    """`hf-ext merge`. A run that merges holds the lock already."""
+    run.read_run()  # A folder that is no run's gets no lock file.
+    with ExitStack() as held:
+        if not run.try_lock(held):
+            raise UserError(f"A run or another merge is using {run.path}. Wait for it to end.")
+        run.take_stock()
+        return merge(run, base)
 
 
 def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Path:
@@ -60,7 +78,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
         base = "dequantized" if stored_as else "original"
     unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
 
-    tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=arguments.trust_remote_code)
+    tokenizer, origin = saved_tokenizer(run.final, arguments), origin_in_recipe(arguments)
     rows = held_out_rows(run)
     answers = sample_answers(rows, tokenizer, run.read_run().data["max_length"])
     budget = (run.read_recipe().get("max_memory_MB") or 0) * MB
@@ -76,7 +94,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
                     _free_memory()
                 adapted = load_adapted(run, tokenizer, **options)
                 check = MergeCheck(adapted, answers)
-                _write(adapted, tokenizer, draft, dtype, budget)
+                _write(adapted, tokenizer, origin, draft, dtype, budget)
                 del adapted
                 loss = _checked_loss(draft, arguments, check, rows, budget)
                 # merged/ is about to change, so no repo holds it, and a kill from here on leaves the merge owed.
@@ -104,7 +122,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
 
 
 @torch.no_grad()
-def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, budget: int) -> None:
+def _write(adapted: Any, tokenizer: Any, origin: Origin, folder: Path, dtype: torch.dtype, budget: int) -> None:
     model = adapted.get_base_model()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer):
@@ -123,7 +141,7 @@ def _write(adapted: Any, tokenizer: Any, folder: Path, dtype: torch.dtype, budge
         model._weight_conversions = None  # How quantized files were read cannot be reversed; the default layout serves.
     room = None if torch.cuda.is_available() else budget // SHARDS_IN_BUDGET  # On a GPU the budget is the device's.
     write_weights(model, _merged_tensors(model, updates, dtype), folder, room)
-    describe_model(model, tokenizer, folder, dtype)
+    describe_model(model, tokenizer, folder, dtype, origin)
 
 
 def _is_plain_linear(layer: torch.nn.Module) -> bool:

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers.dynamic_module_utils import get_relative_import_files
 
+from hf_ext.export.base_files import code_files
 from hf_ext.export.card import HIDDEN
 from hf_ext.export.public import names_local_file
 from hf_ext.outputs import owned
@@ -80,15 +80,8 @@ def _names(folder: Path) -> set[str]:
         homes = [path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}") if ADAPTER in found]
         homes = [home for home in homes if not (home / LOG).exists() and not owned.read_listing(home)]
         found |= {f"{home.name}/{name}" for home in homes if home.name[0] != "." for name in (ADAPTER_CONFIG, ADAPTER)}
-    return found | _code(folder) | {name for name in listed if holds_weights(name) or (folder / name).is_file()}
-
-
-def _code(folder: Path) -> set[str]:
-    """The modules that the configs name, and those that they import. Any other script is the user's."""
-    maps = json.dumps([owned.read_json(path).get("auto_map") for path in folder.glob("*config.json")])
-    named = [path for module in re.findall(r'"(\w+)\.\w+"', maps) if (path := folder / f"{module}.py").is_file()]
-    imported = [Path(file) for path in named for file in get_relative_import_files(path)]
-    return {path.relative_to(folder).as_posix() for path in named + imported}
+    found |= {name for path in folder.glob("*config.json") for name in code_files(owned.read_json(path), folder)}
+    return found | {name for name in listed if holds_weights(name) or (folder / name).is_file()}
 
 
 def _weights(folder: Path, names: set[str]) -> set[str]:

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import nullcontext
-from difflib import get_close_matches
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
 from hf_ext.model.sharded_peft import token_rows_at_hand
 from hf_ext.model.vocabulary import token_tables, without_spare_copies
 from hf_ext.recipe.fields import ModelArguments
+from hf_ext.recipe.keys import did_you_mean
 from hf_ext.system.errors import UserError
 
 
@@ -155,5 +155,5 @@ def _check_names(base: Any, key: str, wanted: list[str]) -> None:
     for name in wanted:
         if not any(_matches(module, [name]) for module in modules):
             layers = sorted({n.split(".")[-2] for n, _ in base.named_parameters() if n.endswith(".weight")})
-            hint = "".join(f' Did you mean "{near}"?' for near in get_close_matches(name, layers, n=1))
+            hint = did_you_mean(name, layers)
             raise UserError(f'{key}: the model has no module "{name}".{hint} Its layers: {", ".join(layers)}.')

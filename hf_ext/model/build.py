@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, set_seed
 from transformers import utils as upstream
 
 from hf_ext.model.adapters import attach_adapter, starts_from_weights
-from hf_ext.model.origin import note_origin
-from hf_ext.model.pretrained import download_weights, load_config, load_weights
+from hf_ext.model.pretrained import download_weights, known_tokens, load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.sharded_peft import gather_what_layers_read, shard_token_rows
 from hf_ext.model.split import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
@@ -67,12 +66,18 @@ def load_model(
                 options["device_map"] = {"": args.device}
             base = _pretrained(model, config, compute, options)
 
-    note_origin(base, model)
-    token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer)
+    known = known_tokens(model, tokenizer)
+    token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer, known)
     stop_on(base, tokenizer, stop_token_ids)
     if model.finetune_type == "full":
         return base.train()
-    token_ids = _rows_to_train(base, model, tokenizer, token_ids, [*stop_token_ids, *trained_special_ids])
+    # Under FSDP, rank 0 alone has weights to look at.
+    untrained = from_rank_zero(untrained_tokens(base, {*stop_token_ids, *trained_special_ids} - set(token_ids)))
+    if model.adapter_name_or_path:  # It brings the rows of the tokens that its own tokenizer added.
+        token_ids = [i for i in token_ids if i >= known]
+    if token_ids := sorted({*token_ids, *untrained}):
+        names = ", ".join(tokenizer.convert_ids_to_tokens(token_ids[:5])) + (", ..." if len(token_ids) > 5 else "")
+        say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
     set_seed(args.seed)  # Loading draws random numbers under some engines and not under others.
     adapted = attach_adapter(base, model, tokenizer, token_ids, zero3)
     if zero3:
@@ -86,24 +91,13 @@ def load_model(
 
 def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = torch.float32) -> Any:
     """The model's shapes and types on the meta device, without downloading weights. QLoRA's base is not quantized."""
+    known = known_tokens(model, tokenizer)
     with torch.device("meta"):
         base = _from_config(model, _config(model, tokenizer), dtype=_weight_dtype(model, compute))
-        token_ids = extend_vocabulary(base, tokenizer)
+        token_ids = extend_vocabulary(base, tokenizer, known)
         if model.finetune_type == "full":
             return base
         return attach_adapter(base, model, tokenizer, [] if model.adapter_name_or_path else token_ids)
-
-
-def _rows_to_train(base: Any, model: ModelArguments, tokenizer: Any, new: list[int], special: list[int]) -> list[int]:
-    # Under FSDP, rank 0 alone has weights to look at.
-    untrained = from_rank_zero(untrained_tokens(base, set(special) - set(new)))
-    if model.adapter_name_or_path:
-        # The adapter brings the rows of the tokens that its own tokenizer added.
-        new = [i for i in new if i >= getattr(tokenizer, "first_new_id", 0)]
-    if ids := sorted({*new, *untrained}):
-        names = ", ".join(tokenizer.convert_ids_to_tokens(ids[:5])) + (", ..." if len(ids) > 5 else "")
-        say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
-    return ids
 
 
 def _config(model: ModelArguments, tokenizer: Any) -> Any:

@@ -1,6 +1,7 @@
 """The fastest precision that the hardware has natively and that keeps the model's predictions."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from math import isfinite
 from typing import Any
 
@@ -45,7 +46,8 @@ def choose_precision(model: ModelArguments, rows: Iterable[Mapping[str, Any]], d
     if wide and config.dtype == candidates[0] == torch.bfloat16:
         return torch.bfloat16
 
-    tokens = _sample(rows, min(SAMPLE_TOKENS, context_length(config) or SAMPLE_TOKENS))
+    size = min(SAMPLE_TOKENS, context_length(config) or SAMPLE_TOKENS)
+    tokens = list(islice((token for row in rows for token in row["input_ids"]), size))
     try:
         return _first_faithful(_predictor(model, config, tokens, device), candidates)
     except RuntimeError as error:  # such as an operation without a 16-bit kernel
@@ -69,15 +71,6 @@ def _first_faithful(predict: Callable[[torch.dtype], torch.Tensor], candidates: 
         harm = f"would raise this model's loss by about {divergence:.2f}" if isfinite(divergence) else "overflows"
         say(f"Not using {NAMES[dtype]}: it {harm}. Set {NAMES[dtype]} to insist.")
     return torch.float32
-
-
-def _sample(rows: Iterable[Mapping[str, Any]], size: int) -> list[int]:
-    tokens: list[int] = []
-    for row in rows:
-        tokens.extend(row["input_ids"][:size])
-        if len(tokens) >= size:
-            break
-    return tokens[:size]
 
 
 def _predictor(

@@ -67,10 +67,9 @@ def context_length(config: Any) -> int | None:
     return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
 
-def load_tokenizer(model: ModelArguments, trained: bool = False) -> Any:
-    """The tokenizer with the recipe's tokens added, and always a pad token. Once `trained`, no token is refused."""
+def _published_tokenizer(model: ModelArguments) -> Any:
     key = _tokenizer_key(model)
-    name, folder = getattr(model, key), _folder(model, key, _TOKENIZER_FILES)
+    name, folder = getattr(model, key), tokenizer_files(model)
     options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "cache_dir": model.cache_dir}
     with suppress(OSError, ValueError):  # A tokenizer needs no config. With one, a few are known by the model's name.
         options["config"] = config = AutoConfig.from_pretrained(folder, **options)
@@ -83,8 +82,12 @@ def load_tokenizer(model: ModelArguments, trained: bool = False) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'{key} "{name}" holds no tokenizer. Name one with tokenizer_name_or_path.')
     tokenizer.name_or_path = name
-    # Ids from here on are new to the model, even where its padded embedding already has rows for them.
-    tokenizer.first_new_id = len(tokenizer)
+    return tokenizer
+
+
+def load_tokenizer(model: ModelArguments, trained: bool = False) -> Any:
+    """The tokenizer with the recipe's tokens added, and always a pad token. Once `trained`, no token is refused."""
+    tokenizer = _published_tokenizer(model)
     if trained:
         tokenizer.add_tokens(model.added_tokens or [])
     else:
@@ -97,6 +100,13 @@ def load_tokenizer(model: ModelArguments, trained: bool = False) -> Any:
         # Padding is masked by position, so EOS can serve, and the embedding need not grow.
         tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token or "[PAD]"})
     return tokenizer
+
+
+def known_tokens(model: ModelArguments, tokenizer: Any) -> int:
+    """How many of the tokenizer's ids the model came with. A padded embedding may have rows for the others too."""
+    if len(tokenizer) - 1 not in tokenizer.added_tokens_decoder:  # New tokens come last, so there are none.
+        return len(tokenizer)
+    return len(_published_tokenizer(model))
 
 
 def download_weights(model: ModelArguments) -> None:

@@ -18,10 +18,10 @@ def token_tables(model: Any) -> list[torch.nn.Module]:
     return [embedding] if head.weight is embedding.weight else [embedding, head]
 
 
-def extend_vocabulary(model: Any, tokenizer: Any) -> list[int]:
-    """Start each new token's rows at the mean of the old, and return the new ids. A padded table never shrinks."""
+def extend_vocabulary(model: Any, tokenizer: Any, known: int) -> list[int]:
+    """Start the rows of the ids from `known` on at the mean of the others, and return those ids. No table shrinks."""
     rows = model.get_input_embeddings().num_embeddings
-    known = min(rows, getattr(tokenizer, "first_new_id", rows))
+    known = min(rows, known)
     if len(tokenizer) > rows:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     if len(tokenizer) > known:

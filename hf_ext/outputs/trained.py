@@ -10,7 +10,6 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_ext.model.identity import at_commits, local_weights
-from hf_ext.model.origin import note_origin
 from hf_ext.model.precision import NAMES
 from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
@@ -24,10 +23,10 @@ def load_trained(output_dir: str | Path | OutputFolder) -> tuple[Any, Any]:
     """The model in `final/` and its tokenizer, ready to evaluate. An adapter gets the base that it was trained on."""
     run = OutputFolder(output_dir)
     model = model_arguments(run)
-    tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=model.trust_remote_code)
     if model.finetune_type == "full":
-        return load_whole(run.final, model), tokenizer
+        return load_whole(run.final, model), saved_tokenizer(run.final, model)
     require_same_base(run)
+    tokenizer = saved_tokenizer(run.final, model)
     return load_adapted(run, tokenizer, **as_trained(run)), tokenizer
 
 
@@ -36,8 +35,11 @@ def load_to_answer(run: OutputFolder) -> tuple[Any, Any]:
     if not run.has_merged():
         return load_trained(run)
     model = model_arguments(run)
-    tokenizer = AutoTokenizer.from_pretrained(run.merged, trust_remote_code=model.trust_remote_code)
-    return load_whole(run.merged, model), tokenizer
+    return load_whole(run.merged, model), saved_tokenizer(run.merged, model)
+
+
+def saved_tokenizer(folder: Path, model: ModelArguments) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
 
 
 def model_arguments(run: OutputFolder) -> ModelArguments:
@@ -71,9 +73,8 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     import_bitsandbytes_offline()
     base = load_weights(model_arguments(run), **options)
     keep_4bit_trainable(base)
-    extend_vocabulary(base, tokenizer)
+    extend_vocabulary(base, tokenizer, known=len(tokenizer))
     base.generation_config = GenerationConfig.from_pretrained(run.final)
-    note_origin(base, model_arguments(run))
     try:
         config = PeftConfig.from_pretrained(str(run.final))
         adapted = PeftModelForCausalLM(base, config)

@@ -2,9 +2,11 @@
 
 import heapq
 import json
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -18,6 +20,7 @@ from hf_ext.outputs.folder import OutputFolder
 from hf_ext.report.excerpts import spans
 from hf_ext.system.atomic import write_text
 from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.errors import RunError
 from hf_ext.system.ranks import from_rank_zero, gather, in_lockstep, together
 
 PROMPTS = 3
@@ -86,11 +89,7 @@ class Samples(TrainerCallback):
             return []
         prompts, pad = [prompt.ids for prompt in self.prompts], self.tokenizer.pad_token_id
         stops = [stop for stop in (*self.data.stop_token_ids, self.tokenizer.eos_token_id) if stop is not None]
-        limit = min(
-            answer_budget(self.trainer.state.max_steps),
-            max(len(prompt.reference) for prompt in self.prompts) * 5 // 4 + FEWEST_TOKENS,
-            self.data.summary.max_length - max(map(len, prompts)),
-        )
+        limit = answer_limit(self.prompts, self.trainer.state.max_steps, self.data.summary.max_length)
         sharded = self.trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled()
         gather(None)  # A rank that has failed by now says so here, while the others can still hear it.
         with in_lockstep(sharded), evaluating(self.trainer.model), self.trainer.accelerator.autocast():
@@ -134,6 +133,11 @@ def _prompt(source: str, row: Mapping[str, Any]) -> Prompt:
     return Prompt(source, ids[:start], list(takewhile(lambda label: label != -100, labels[start:])))
 
 
+def answer_limit(prompts: list[Prompt], steps: int, max_length: int) -> int:
+    useful = max(len(prompt.reference) for prompt in prompts) * 5 // 4 + FEWEST_TOKENS
+    return min(answer_budget(steps), useful, max_length - max(len(prompt.ids) for prompt in prompts))
+
+
 def answer_budget(steps: int) -> int:
     """The most tokens in an answer. Each is a forward pass, and a trial of a few steps must not wait for hundreds."""
     return min(max(steps * steps // 64, FEWEST_TOKENS), MOST_TOKENS)
@@ -160,19 +164,21 @@ def never_fatal(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = error if isinstance(error, _Described) else _describe(error)
-        say(f"Could not write the {what} ({cause}). The model is not affected.")
+        say(error if isinstance(error, _NotWritten) else _not_written(what, error))
 
 
 @contextmanager
 def _on_all_ranks(what: str) -> Iterator[None]:
-    with never_fatal(what), together(_describe):
+    with never_fatal(what), together(partial(_not_written, what)):
         yield
 
 
-class _Described(Exception):
+class _NotWritten(Exception):
     pass
 
 
-def _describe(error: Exception) -> _Described:
-    return _Described(f"{type(error).__name__}: {error}")
+def _not_written(what: str, error: Exception) -> _NotWritten:
+    """Anything but a refusal, or a lack of disk or memory, is a bug and shows its traceback."""
+    message = f"Could not write the {what} ({type(error).__name__}: {error}). The model is not affected."
+    known = isinstance(error, RunError | OSError | torch.OutOfMemoryError)
+    return _NotWritten(message if known else f"{''.join(traceback.format_exception(error))}{message}")

@@ -16,7 +16,8 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
 from hf_ext.data import PreparedData
-from hf_ext.export.push import check_hub
+from hf_ext.export.origin import origin_in_recipe
+from hf_ext.export.repo import check_hub
 from hf_ext.model.identity import local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import Recipe
@@ -135,7 +136,12 @@ def _callbacks(recipe: Recipe) -> Iterator[TrainerCallback]:
         yield SavePeftModelCallback(save_at_end=False)
     if run.push_to_hub and run.hub_model_id and run.hub_strategy == "every_save":
         yield HubPushCallback(
-            run.hub_model_id, run.hub_private_repo, run.hub_max_retries, token=run.hub_token, push_at_end=False
+            run.hub_model_id,
+            run.hub_private_repo,
+            run.hub_max_retries,
+            token=run.hub_token,
+            push_at_end=False,
+            origin=origin_in_recipe(recipe.model),
         )
 
 

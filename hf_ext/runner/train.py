@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 
 from hf_ext.data import PreparedData
 from hf_ext.export.final import export_final
+from hf_ext.export.origin import origin_in_recipe
 from hf_ext.outputs.folder import write_json
 from hf_ext.report.samples import Samples
 from hf_ext.runner.announce import say_plan
@@ -25,6 +26,7 @@ REFRESH_SECONDS = 30  # of trainer_state.json, which `hf-ext report` reads durin
 
 def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
     claim, folder = trainer.claim, trainer.claim.folder
+    origin = origin_in_recipe(trainer.recipe.model)
     records, samples = _Records(trainer), Samples(trainer, tokenizer, data, folder)
     trainer.add_callback(records)
     trainer.add_callback(samples)
@@ -49,7 +51,7 @@ def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
             raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
     say_if_16_bits_lose_the_gain(trainer, metrics)
     records.take_over()
-    export_final(trainer, tokenizer, folder.final, data.stop_token_ids)
+    export_final(trainer, tokenizer, folder.final, data.stop_token_ids, origin)
     samples.finish(trainer.losses)
     claim.record.trained = True
     with failing_together(folder.path):

@@ -75,7 +75,7 @@ class SafeCheckpoints(Sharding):
         if not (together and isinstance(model, PeftModel)):
             return super().save_model(output_dir, _internal_call)
         # Upstream would gather the frozen base too, and take DeepSpeed's 16-bit copy of the adapter.
-        self._save(output_dir, state_dict=Adapter(model, for_checkpoint=True).gather_unchecked())
+        self._save(output_dir, state_dict=Adapter(model, for_checkpoint=True).whole_tensors())
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None

@@ -74,7 +74,7 @@ class Breaks(Fault):
         def fail(*args, **kwargs):
             raise ValueError("only here")
 
-        owners = {"example_sizes": workload, "prepare_pinned": pins, "collate": samples}
+        owners = {"example_sizes": workload, "prepare_pinned": pins, "answer_limit": samples}
         setattr(owners[self.what], self.what, fail)
 
 
@@ -155,7 +155,7 @@ def test_all_ranks_take_the_stock_step_when_planning_fails_on_one(settings, tmp_
 
 def test_a_sharded_run_goes_on_when_the_samples_fail_on_one_rank(settings, tmp_path):
     settings |= {"fsdp": True, "eval_dataset": settings["dataset"], "eval_size": None}
-    output = run(settings, Planned(), Breaks(rank=1, what="collate"), ranks=2).ok().output
+    output = run(settings, Planned(), Breaks(rank=1, what="answer_limit"), ranks=2).ok().output
     assert output.count("Could not write the sample answers (ValueError: only here)") == 2  # before and after
     assert_same_update(tmp_path)
 

@@ -9,9 +9,10 @@ from huggingface_hub import constants
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from hf_ext.export import push as uploads
+from hf_ext.export import repo as uploads
 from hf_ext.export.merge import merge
-from hf_ext.export.push import check_hub, push
+from hf_ext.export.push import push
+from hf_ext.export.repo import check_hub
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import is_signed, write_signed

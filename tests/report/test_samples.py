@@ -60,7 +60,8 @@ def test_samples_do_not_change_training_and_their_failure_does_not_end_it(
     monkeypatch.setattr("hf_ext.runner.deliver.write_report", lambda folders: 1 / 0)
     weights = "final/adapter_model.safetensors"
     assert (train(tmp_path, **settings) / weights).read_bytes() == (straight / weights).read_bytes()
-    assert capsys.readouterr().err.count("ZeroDivisionError") == 3
+    said = capsys.readouterr().err
+    assert said.count("The model is not affected") == said.count("Traceback") == said.count("in <lambda>") == 3
 
 
 def test_a_resumed_run_keeps_the_answers_from_before_training(settings, straight, tmp_path):

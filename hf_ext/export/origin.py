@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from hf_ext.model.pretrained import base_folder
+from hf_ext.model.pretrained import base_folder, load_config
 from hf_ext.recipe.fields import ModelArguments
 
 
@@ -20,23 +20,23 @@ class Origin:
     token_ids: dict[str, Any] = field(default_factory=dict)  # the config's, before Trainer aligns them
 
 
-def note_origin(base: Any, model: ModelArguments) -> None:
-    """A loaded model knows neither its commit nor its cache."""
+def origin_in_recipe(model: ModelArguments) -> Origin:
+    """A loaded model knows neither its commit nor its cache, and a recipe does."""
     own, named = base_folder(model).absolute(), model.tokenizer_name_or_path
     if named and named != model.model_name_or_path:
         # A merge can do without these files, so it does not depend on their still being there.
-        base.hf_ext_origin = Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])))
-    else:
-        text = vars(base.config.get_text_config())
-        ids = {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in text}
-        base.hf_ext_origin = Origin(own, [own], ids)
+        return Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])))
+    text = vars(load_config(model).get_text_config())
+    return Origin(
+        own, [own], {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in text}
+    )
 
 
-def origin_of(model: Any, tokenizer: Any) -> Origin:
-    """As noted when the model was loaded. For one that someone else's script loaded, whatever is on this machine."""
-    noted = getattr(model, "hf_ext_origin", None) or Origin(_at_hand(getattr(model, "name_or_path", None)), [])
+def completed(origin: Origin | None, model: Any, tokenizer: Any) -> Origin:
+    """With what the objects' own names lead to on this machine, which is all that is known of a script's model."""
+    origin = origin or Origin(_at_hand(getattr(model, "name_or_path", None)), [])
     last = _at_hand(getattr(tokenizer, "name_or_path", None))
-    return replace(noted, tokenizers=list(dict.fromkeys([*noted.tokenizers, *filter(None, [last])])))
+    return replace(origin, tokenizers=list(dict.fromkeys([*origin.tokenizers, *filter(None, [last])])))
 
 
 def _at_hand(name: str | None, **source: Any) -> Path | None:
