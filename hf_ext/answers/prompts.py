@@ -76,6 +76,6 @@ def _with_blank_answer(row: dict[str, Any], source: Source) -> tuple[dict[str, A
     if {plain(name) for name in [*row, *columns]} & {*PARTS["messages"], "input_ids"}:
         return row, source
     named = [column for part, column in columns.items() if column and plain(part) in PARTS["completion"]]
-    answer = named[0] if named else "completion"
+    answer = str(named[0]) if named else "completion"
     values = {name: value for name, value in row.items() if plain(name) != plain(answer)} | {answer: ""}
     return values, source if named else replace(source, columns=columns | {"completion": answer})

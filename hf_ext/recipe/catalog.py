@@ -23,7 +23,7 @@ def bundled_path(name: str) -> Path:
     stem = Path(name).as_posix().removeprefix("recipes/").removesuffix(".json")
     if stem in names:
         return RECIPES / f"{stem}.json"
-    nearest = difflib.get_close_matches(stem, names, n=1)
+    nearest = difflib.get_close_matches(stem, names, n=1, cutoff=0.8)
     advice = f'Did you mean "{nearest[0]}"?' if nearest else f"The bundled ones are {', '.join(names)}."
     raise UserError(f'There is no recipe "{name}". {advice}')
 

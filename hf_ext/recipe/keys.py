@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -11,6 +12,8 @@ from typing import Annotated, Any, get_type_hints
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from hf_ext.system.errors import UserError
+
+Problem = tuple[str, str]  # the key to blame, and the message
 
 _CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 _KINDS = {
@@ -111,6 +114,27 @@ def shown(value: Any) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.strip().lower(), by_lower_case, n=1)
-    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
+    return f' Did you mean "{name}"?' if (name := meant(word, known)) else ""
+
+
+def meant(word: str, known: Iterable[str]) -> str | None:
+    """The one name that `word` is a slip for, or else a part of. A name that is merely alike often means otherwise."""
+    slips = {name: count for name in known if (count := _slips(_letters(word), _letters(name))) is not None}
+    nearest = [name for name, count in slips.items() if count == min(slips.values())]
+    names = nearest or [name for name in known if f"_{word.strip().lower()}_" in f"_{name.lower()}_"]
+    return names[0] if len(set(names)) == 1 else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _slips(typed: str, name: str) -> int | None:
+    """The characters that are missing, extra, swapped or wrong. None if that is too many for a slip of the hand."""
+    longest = max(len(typed), len(name))
+    count = longest - sum(block.size for block in difflib.SequenceMatcher(None, typed, name).get_matching_blocks())
+    replaced = len(typed) == len(name) and sorted(typed) != sorted(name)
+    # adam_beta3 is no slip for adam_beta2, nor fp32 for tf32.
+    if replaced and (longest < 6 or re.sub(r"\d", "", typed) == re.sub(r"\d", "", name)):
+        return None
+    return count if count <= (2 if longest >= 12 and not replaced else 1) else None

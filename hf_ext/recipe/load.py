@@ -1,11 +1,14 @@
 """From layers of settings to a checked Recipe."""
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from hf_ext.recipe.fields import Recipe
 from hf_ext.recipe.old_names import todays_name
-from hf_ext.recipe.precedence import NEEDS, RIVALS, default_of, is_on, overlay
+from hf_ext.recipe.peers import advice, peer_of
+from hf_ext.recipe.precedence import NEEDS, RIVALS, Overlaid, default_of, is_on, overlay
 from hf_ext.recipe.reading import Layer, read_layers
 from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.rules import problems
@@ -29,14 +32,15 @@ def load_recipe(argv: list[str], add_layers: Callable[[list[Layer]], list[Layer]
 def resolve_recipe(layers: list[Layer]) -> Recipe:
     """From layers in rising precedence, whether they were read from files and flags or given in Python."""
     file = next((layer for layer in reversed(layers) if layer.path), layers[-1])
-    given, origins = overlay(layers)
-    if {"max_steps", "num_train_epochs"} <= given.keys():
-        # Scripts commonly hold both, and upstream's rule for that is well known.
-        say(f"{origins['max_steps']}: max_steps {given['max_steps']} takes the place of num_train_epochs.")
-        del given["num_train_epochs"]
+    if sum(bool(layer.path) for layer in layers) <= 1 and (peer := peer_of(file)):  # No peer has `extends`.
+        raise UserError(advice(peer, file, lambda values: _checked([replace(file, values=values)], file).mistakes))
+    found = _checked(layers, file)
+    if found.mistakes:
+        raise UserError("\n".join(dict.fromkeys(message for _, message in found.mistakes)))
+    for note in found.notes:
+        say(note)
+    given = found.values
     values = {**_defaults(given), **given}
-    for name, message in problems(values):
-        raise UserError(f"{origins.get(name, file.where)}: {message}")
     if given.keys() & {"hub_model_id", "hub_merged_model_id"} and not values["push_to_hub"]:
         say("push_to_hub is off, so this run uploads nothing. `hf-ext push` can do that afterwards.")
 
@@ -57,6 +61,23 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
         unexpanded={name: value for name, value in _unexpanded(layers).items() if name in settings},
         files=tuple(layer.path for layer in layers if layer.path),
     )
+
+
+def _checked(layers: list[Layer], file: Layer) -> Overlaid:
+    found = overlay(layers)
+    given, origins = found.values, found.origins
+    if {"max_steps", "num_train_epochs"} <= given.keys():
+        # Scripts commonly hold both, and upstream's rule for that is well known.
+        found.notes.append(
+            f"{origins['max_steps']}: max_steps {given['max_steps']} takes the place of num_train_epochs."
+        )
+        del given["num_train_epochs"]
+    # A key with a mistake counts as unset here, and what follows from that is no second mistake.
+    unknown = {name for name, _ in found.mistakes} - given.keys()
+    for name, message in problems({**_defaults(given), **given}):
+        if unknown.isdisjoint([name, *re.findall(r"\w+_\w+", message)]):
+            found.mistakes.append((name, f"{origins.get(name, file.where)}: {message}"))
+    return found
 
 
 def changed_settings(recipe: Recipe) -> dict[str, Any]:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ext.recipe.keys import Key, from_text
+from hf_ext.recipe.keys import Key, Problem, from_text
 from hf_ext.recipe.values import expand
-from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 
 
@@ -88,29 +87,32 @@ def todays_name(name: str) -> str:
     return meaning if isinstance(meaning, str) else getattr(meaning, "key", name)
 
 
-def translate(values: dict[str, Any], where: str) -> dict[str, Any]:
-    """One layer's values under today's names."""
+def translate(values: dict[str, Any], where: str, mistakes: list[Problem], notes: list[str]) -> dict[str, Any]:
+    """One layer's values under today's names, without those that are added to `mistakes`."""
     today: dict[str, Any] = {}
     written_as: dict[str, str] = {}
     for old, value in values.items():
-        for name, new in _translate_one(old, value, where).items():
-            if name in today and from_text(today[name]) != from_text(new):
-                raise UserError(f'{where}: "{written_as[name]}" and "{old}" both set {name}. Keep one.')
-            today[name], written_as[name] = new, old
+        try:
+            for name, new in _translate_one(old, value, where, notes).items():
+                if name in today and from_text(today[name]) != from_text(new):
+                    raise UserError(f'{where}: "{written_as[name]}" and "{old}" both set {name}. Keep one.')
+                today[name], written_as[name] = new, old
+        except UserError as error:
+            mistakes.append((todays_name(old), str(error)))
     # The QLoRA script asks for an unquantized base with 16 or 32 bits.
     if from_text(today.get("bits")) in (16, 32) and today.setdefault("finetune_type", "lora") != "qlora":
         del today["bits"]
     return today
 
 
-def _translate_one(name: str, value: Any, where: str) -> dict[str, Any]:
+def _translate_one(name: str, value: Any, where: str, notes: list[str]) -> dict[str, Any]:
     meaning = OLD_NAMES.get(name, name)
     if name == "added_tokens" and type(from_text(value)) is int:
         meaning = Retired("added_tokens lists the tokens themselves, and pad_token adds the padding token", (0, 1))
     if isinstance(meaning, Retired):
         if meaning.harmless is not None and from_text(value) not in meaning.harmless:
             raise UserError(f"{where}: {name} is gone: {meaning.instead}. Remove it.")
-        say(f"{where}: {name} is no longer needed: {meaning.instead}.")
+        notes.append(f"{where}: {name} is no longer needed: {meaning.instead}.")
         return {}
     if isinstance(meaning, Switch):
         on = Key(name, bool).parse(expand(value, f"{where}: {name}"), where)

@@ -1,15 +1,15 @@
 """Lay the layers over one another, dropping the inherited keys that an override leaves without a meaning."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hf_ext.recipe.keys import did_you_mean, shown
+from hf_ext.recipe.keys import Problem, did_you_mean, meant, shown
 from hf_ext.recipe.old_names import OLD_NAMES, todays_name, translate
+from hf_ext.recipe.peer_keys import RENAMED, peer_hint
 from hf_ext.recipe.reading import Layer
 from hf_ext.recipe.upstream import all_keys
 from hf_ext.recipe.values import MissingVariable, resolve, with_variables
-from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 
 # A new value on the left drops the inherited keys on the right.
@@ -92,14 +92,31 @@ class _Setting:
         except UserError:
             return self.written
 
+    def mistakes(self) -> Iterator[UserError]:
+        """Each source of a list may have its own."""
+        is_list = self.name in ("dataset", "eval_dataset") and isinstance(self.written, list)
+        for written in [[entry] for entry in self.written] if is_list else [self.written]:
+            try:
+                replace(self, written=written).value()
+            except UserError as error:
+                yield error
+
     @property
     def label(self) -> str:
         what = f"a new {self.name}" if self.name in TIED else f"{self.name} {shown(self.value_or_text())}"
         return f"{self.layer.where}: {what}"
 
 
-def overlay(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The value of each key that is set, and where it was set."""
+@dataclass
+class Overlaid:
+    values: dict[str, Any] = field(default_factory=dict)  # of each key that is set to something valid
+    origins: dict[str, str] = field(default_factory=dict)  # where each was set
+    mistakes: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # for the user, if there are no mistakes
+
+
+def overlay(layers: list[Layer]) -> Overlaid:
+    found = Overlaid()
     settings: dict[str, _Setting] = {}
     dropped_by: dict[str, _Setting] = {}
 
@@ -109,20 +126,35 @@ def overlay(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
                 dropped_by[name] = cause
 
     for level, layer in enumerate(layers):
-        own = {name: _Setting(name, value, layer, level) for name, value in _in_todays_names(layer).items()}
+        own = {name: _Setting(name, value, layer, level) for name, value in _in_todays_names(layer, found).items()}
         for setting in own.values():
             drop([name for name in _displaced(setting, settings) if name not in own], setting)
         settings |= own
-    if "from_scratch" in settings and settings["from_scratch"].value():
+    if "from_scratch" in settings and settings["from_scratch"].value_or_text() is True:
         settings.setdefault("finetune_type", replace(settings["from_scratch"], name="finetune_type", written="full"))
-    for need in NEEDS:
+    # What a key with a mistake in it was meant to be is unknown, so nothing follows from it.
+    unknown = {name for name, _ in found.mistakes}
+    unknown |= {need.on for need in NEEDS if need.on in settings and any(settings[need.on].mistakes())}
+    for need in (need for need in NEEDS if need.on not in unknown):
         cause = settings.get(need.on) or dropped_by.get(need.on)
-        drop(_idle(need, settings, cause), cause)
+        idle = _idle(need, settings, cause)
+        # One that was set with or after the cause is a mistake. An inherited one is dropped.
+        wrong = [each for each in idle if each.value_or_text() and not (cause and cause.level > each.level)]
+        fix = f"does nothing unless {need.on} is {need.wanted}. Remove it, or change {need.on}."
+        found.mistakes += [(each.name, f"{each.layer.where}: {each.name} {fix}") for each in wrong]
+        drop([each.name for each in idle], cause)
     for label in dict.fromkeys(cause.label for cause in dropped_by.values()):
         names = [name for name, cause in dropped_by.items() if cause.label == label]
-        say(f"{label} drops the inherited {', '.join(names)}.")
-    values = _resolved(settings)
-    return values, {name: with_variables(settings[name].layer.where, {name: settings[name].written}) for name in values}
+        found.notes.append(f"{label} drops the inherited {', '.join(names)}.")
+    pushing = "push_to_hub" in settings and settings["push_to_hub"].value_or_text() is True
+    for name, setting in settings.items():
+        waits = MissingVariable if name in _FOR_PUSHING and not pushing else ()
+        errors = list(setting.mistakes())
+        found.mistakes += [(name, str(error)) for error in errors if not isinstance(error, waits)]
+        if not errors and (value := setting.value()) is not None:
+            found.values[name] = value
+            found.origins[name] = with_variables(setting.layer.where, {name: setting.written})
+    return found
 
 
 def value_in(layers: list[Layer], name: str) -> Any:
@@ -137,30 +169,21 @@ def value_in(layers: list[Layer], name: str) -> Any:
     return None
 
 
-def _resolved(settings: dict[str, _Setting]) -> dict[str, Any]:
-    pushing = "push_to_hub" in settings and settings["push_to_hub"].value()
-    values = {}
-    for name, setting in settings.items():
-        try:
-            values[name] = setting.value()
-        except MissingVariable:
-            if pushing or name not in _FOR_PUSHING:
-                raise
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _in_todays_names(layer: Layer) -> dict[str, Any]:
+def _in_todays_names(layer: Layer, found: Overlaid) -> dict[str, Any]:
     known = all_keys()
     values = {}
     for name, value in layer.values.items():
         stem = name.removeprefix("no_")
         if layer.path is None and value is True and name not in OLD_NAMES and stem != name:
             name, value = stem, False
-        if name not in known and name not in OLD_NAMES:
-            advice = did_you_mean(name, [*known, "extends", "description"]) or " `hf-ext run --help` lists the keys."
-            raise UserError(f'{layer.where}: unknown key "{name}".{advice}')
-        values[name] = value
-    return translate(values, layer.where)
+        if name in known or name in OLD_NAMES:
+            values[name] = value
+            continue
+        names = [*known, "extends", "description"]
+        advice = peer_hint(name) or did_you_mean(name, names) or " `hf-ext run --help` lists the keys."
+        blamed = RENAMED.get(name) or meant(name, names) or name
+        found.mistakes.append((blamed, f'{layer.where}: unknown key "{name}".{advice}'))
+    return translate(values, layer.where, found.mistakes, found.notes)
 
 
 def _displaced(new: _Setting, inherited: dict[str, _Setting]) -> list[str]:
@@ -178,20 +201,12 @@ def is_on(value: Any) -> bool:
     return value is not None and value is not False
 
 
-def _idle(need: Need, settings: dict[str, _Setting], cause: _Setting | None) -> list[str]:
-    """The inherited keys that the need leaves idle. One that was set with or after the cause is a mistake."""
+def _idle(need: Need, settings: dict[str, _Setting], cause: _Setting | None) -> list[_Setting]:
     value = settings[need.on].value() if need.on in settings else None
     if need.holds(default_of(need.on) if value is None else value):
         return []
     idle = [settings[name] for name in need.keys if name in settings]
-    idle = [each for each in idle if each.name not in need.overriding or (cause and cause.level > each.level)]
-    for setting in idle:
-        if setting.value_or_text() and not (cause and cause.level > setting.level):
-            raise UserError(
-                f"{setting.layer.where}: {setting.name} does nothing unless {need.on} is {need.wanted}. "
-                f"Remove it, or change {need.on}."
-            )
-    return [setting.name for setting in idle]
+    return [each for each in idle if each.name not in need.overriding or (cause and cause.level > each.level)]
 
 
 def default_of(name: str) -> Any:

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from hf_ext.recipe.keys import did_you_mean, shown
+from hf_ext.recipe.keys import Problem, did_you_mean, shown
 from hf_ext.recipe.precedence import RIVALS, is_on
 from hf_ext.recipe.upstream import FIXED
-
-Problem = tuple[str, str]  # the key to blame, and the message
 
 _OPTIMIZER_PACKAGES = {
     "adamw_torch_4bit": "torchao",
