@@ -14,7 +14,8 @@ from tqdm import tqdm
 from hf_ext.data.cache import cache_root, cached_tokens, code_version, tokens_in_memory
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
-from hf_ext.data.read.sources import find_files, shown_name
+from hf_ext.data.read.choice import shown_name
+from hf_ext.data.read.sources import find_files
 from hf_ext.data.selection import Selection, check_enough_left, select, summarize, training_set
 from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary

@@ -173,17 +173,6 @@ def test_a_save_to_disk_folder_is_read_without_its_leftovers(prepare, tokenizer,
         assert answers(tokenizer, prepare(source).train) == [f"{tag}0", f"{tag}1"]
 
 
-def test_no_file_of_a_folder_is_passed_over_in_silence(write, prepare, tokenizer, tmp_path):
-    for name in ("_extra", "license_faq", "state"):
-        write(pairs(1, name), f"set/{name}.jsonl")
-    for name in ("more.xlsx", "more.jsonl.bz2", "LICENSE", "README.md", "__MACOSX/set/a.jsonl"):
-        write("other", f"set/{name}")
-    prepared = prepare(str(tmp_path / "set"))
-    assert answers(tokenizer, prepared.train) == ["_extra0", "license_faq0", "state0"]
-    assert prepared.summary.notes[0].endswith("not read, for its file type: more.jsonl.bz2 and 1 more.")
-    assert "more.jsonl.bz2" in prepare(str(tmp_path / "set/*.jsonl*")).summary.notes[0]
-
-
 @pytest.mark.parametrize("card", [b"---\ntitle: a: b\n---\n", b"---\nJust a line\n---\n", b"caf\xe9"])
 def test_a_card_that_cannot_be_read_is_named(card, write, prepare, tmp_path):
     write(pairs(1), "set/rows.jsonl")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,18 +10,18 @@ import pyarrow.parquet as pq
 from hf_ext.data.read.row import OpenFile, Row
 
 
-def arrow_rows(source: OpenFile, parquet: bool) -> Iterator[Row]:
+def arrow_rows(source: OpenFile, file: IO[bytes], parquet: bool) -> Iterator[Row]:
     batches: Iterable[pa.RecordBatch]
     if parquet:
-        batches = pq.ParquetFile(source.file).iter_batches(batch_size=256)
+        batches = pq.ParquetFile(file).iter_batches(batch_size=256)
     else:
-        magic = source.file.read(6)
-        source.file.seek(0)
+        magic = file.read(6)
+        file.seek(0)
         if magic == b"ARROW1":
-            arrow = pa.ipc.open_file(source.file)
+            arrow = pa.ipc.open_file(file)
             batches = map(arrow.get_batch, range(arrow.num_record_batches))
         else:
-            batches = pa.ipc.open_stream(source.file)
+            batches = pa.ipc.open_stream(file)
     slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
     numbers = itertools.count(1)
     for part in slices:

@@ -1,9 +1,13 @@
-"""The configurations that a data set's card declares."""
+"""The configurations that a data set's card declares, and the files that their patterns mean."""
 
+import posixpath
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import fsspec
 import yaml
+from datasets.data_files import contains_wildcards, resolve_pattern
 from huggingface_hub import metadata_load
 
 from hf_ext.system.errors import UserError
@@ -44,3 +48,21 @@ def read_configs(card: Path) -> dict[str, Config]:
             splits = {"train": patterns(files)}
         configs[str(entry["config_name"])] = Config(bool(entry.get("default")), folder, splits)
     return configs
+
+
+def resolve(card: Path, folder: str, patterns: list[str], names: list[str]) -> set[str]:
+    """`datasets` is shown the names alone, so it asks the Hub nothing, and no pattern leads out of the data set."""
+    memory, root, found = fsspec.filesystem("memory"), f"/{uuid.uuid4().hex}/", set()
+    memory.pipe({root + name: b"" for name in names})
+    try:
+        for pattern in patterns:
+            inside = posixpath.normpath(f"/{folder}/{pattern}").lstrip("/").replace(":", "[:]")  # never a URL
+            try:
+                found |= {url.partition(root)[2] for url in resolve_pattern(inside, f"memory://{root}")}
+            except (FileNotFoundError, ValueError) as error:
+                if isinstance(error, ValueError) or not contains_wildcards(pattern):
+                    problem = error if isinstance(error, ValueError) else "no such file in the data set"
+                    raise UserError(f'{card}: "{pattern}": {problem}. Mend the card or move it.') from None
+    finally:
+        memory.rm(root, recursive=True)
+    return found

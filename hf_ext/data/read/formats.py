@@ -4,16 +4,20 @@
 """
 
 import re
+import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import IO
 
 import pyarrow as pa
+from python_calamine import CalamineError
 
 from hf_ext.data.read.arrow import arrow_rows
 from hf_ext.data.read.json_rows import json_rows
 from hf_ext.data.read.row import OpenFile, Row
-from hf_ext.data.read.table import IsHeader, table_rows
+from hf_ext.data.read.table import IsHeader, is_table, table_rows
+from hf_ext.data.read.workbook import workbook_rows
 from hf_ext.system.errors import UserError
 
 TEXT_PIECE_CHARS = 2_000_000
@@ -21,9 +25,22 @@ KINDS = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
     **dict.fromkeys([".csv", ".tsv"], "table"),
     **dict.fromkeys([".txt", ".text"], "text"),
+    **dict.fromkeys([".md", ".markdown"], "markdown"),
+    **dict.fromkeys([".xlsx", ".xlsm"], "workbook"),
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
+DOCUMENTS = ("text", "markdown")
+DAMAGE = (
+    pa.ArrowException,
+    OSError,
+    zlib.error,
+    EOFError,
+    OverflowError,
+    UnicodeError,
+    zipfile.BadZipFile,
+    CalamineError,
+)
 
 
 def kind_of(name: str) -> str | None:
@@ -31,36 +48,70 @@ def kind_of(name: str) -> str | None:
 
 
 def read_rows(source: OpenFile, is_header: IsHeader, notes: list[str]) -> Iterator[Row]:
-    match kind := kind_of(source.name):
-        case "json":
-            rows = json_rows(source)
-        case "table":
-            rows = table_rows(source, is_header, notes)
-        case "text":
-            rows = _text_rows(source)
-        case _:
-            rows = arrow_rows(source, parquet=kind == "parquet")
+    rows = _rows(source, is_header, notes)
     try:
         if (first := next(rows, None)) is None:
             raise source.error(1, "the file has no rows.")
         yield first
         yield from rows
-    except (pa.ArrowException, OSError, zlib.error, EOFError, OverflowError) as error:
+    except DAMAGE as error:
         raise UserError(
             f"{source.name}: the file is unreadable, damaged, or not what its name says ({error})."
         ) from None
 
 
-def _text_rows(source: OpenFile) -> Iterator[Row]:
+def _rows(source: OpenFile, is_header: IsHeader, notes: list[str]) -> Iterator[Row]:
+    kind = kind_of(source.name)
+    match _kind_of_text(source, is_header) if kind == "text" else kind:
+        case "json":
+            with source.decoded() as text:
+                yield from json_rows(source, text)
+        case "table":
+            with source.decoded() as text:
+                yield from table_rows(source, text, is_header, notes)
+        case "text" | "markdown":
+            with source.decoded() as text:
+                yield from _text_rows(source, text)
+        case "workbook":
+            with source.open() as file:
+                yield from workbook_rows(source, file, is_header, notes)
+        case _:
+            with source.open() as file:
+                yield from arrow_rows(source, file, parquet=kind == "parquet")
+
+
+def _kind_of_text(source: OpenFile, is_header: IsHeader) -> str:
+    """Excel and Notepad save rows as .txt too. Those are never taken for a document unless the recipe says so."""
+    columns, format = source.source.columns, source.source.format
+    if format == "text" and columns is None:
+        return "text"
+    with source.decoded() as file:
+        head = source.checked(file.read(100_000), 1)
+    asked = columns is not None or not is_header(["text"])
+    if re.match(r'\s*(\[\s*)?\{\s*"', head):
+        kind, shown = "json", "JSON"
+    elif is_table(head, is_header, asked):
+        kind, shown = "table", "a table"
+    else:
+        return "text"
+    if not asked:
+        raise UserError(
+            f'{source.name} holds {shown}. To train on its rows, add this to the recipe: "columns": {{}}. '
+            "To train on it as one document, set dataset_format to text."
+        )
+    return kind
+
+
+def _text_rows(source: OpenFile, file: IO[str]) -> Iterator[Row]:
     """The file is one document, handed on in pieces so that it need not fit in memory."""
-    file, line, first = source.decoded(), 1, True
+    line, first = 1, True
     text = file.read(TEXT_PIECE_CHARS)
     while text:
         more = file.read(TEXT_PIECE_CHARS)
         if first and not more and not text.strip():
             return
-        # No tokenizer joins a word to the space that follows it.
-        word_end = re.search(r"\S(?= \S)", more[:10_000])
+        # No tokenizer joins a word to the space that follows it, or in Chinese and Japanese to the stop.
+        word_end = re.search(r"\S(?= \S)", more[:10_000]) or re.search(r"[^\W\d_](?=[，、。\n])", more[:10_000])
         cut = word_end.end() if word_end else 0
         piece, text = text + more[:cut], more[cut:]
         yield Row(f"{source.name} line {line}", {"text": source.checked(piece, line)}, len(piece), (first, not text))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from hf_ext.data.read.row import MAX_ROW_CHARS, TOO_LONG, OpenFile, Row, RowError
 
@@ -50,9 +50,9 @@ def check_depth(value: Any) -> None:
     raise RowError(TOO_DEEP)
 
 
-def json_rows(source: OpenFile) -> Iterator[Row]:
+def json_rows(source: OpenFile, file: IO[str]) -> Iterator[Row]:
     """A list of objects, or objects one after another, read a few at a time whatever the file's size."""
-    file, buffer, at, line = source.decoded(), "", 0, 1
+    buffer, at, line = "", 0, 1
     expected = "start"  # then "row" outside a list; "first", "item", "comma" inside one
 
     def read_more() -> bool:

@@ -1,16 +1,22 @@
 """A row as it was read, and the file that it came from."""
 
+import codecs
 import gzip
 import io
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
+from hf_ext.recipe.fields import Source
 from hf_ext.system.errors import UserError
 
 MAX_ROW_CHARS = 16_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it."
+BOMS = {"utf-8-sig": codecs.BOM_UTF8, "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 
 
 class RowError(Exception):
@@ -27,24 +33,44 @@ class Row(NamedTuple):
 @dataclass
 class OpenFile:
     name: str
-    file: IO[bytes]
+    open: Callable[[], IO[bytes]]
+    source: Source
 
     def error(self, line: int, problem: object) -> UserError:
         return UserError(f"{self.name} line {line}: {problem}")
 
-    def decoded(self) -> IO[str]:
-        file: Any = self.file
-        if self.name.lower().endswith(".gz"):
-            file = gzip.GzipFile(fileobj=file)
-        elif self.name.lower().endswith(".zst"):
-            file = pa.CompressedInputStream(file, "zstd")
-        # Bad bytes pass as surrogates, for `checked` to find: a decoding error would not know its line.
-        return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+    @contextmanager
+    def decoded(self) -> Iterator[IO[str]]:
+        with self.open() as opened:
+            file: Any = opened
+            if self.name.lower().endswith(".gz"):
+                file = gzip.GzipFile(fileobj=file)
+            elif self.name.lower().endswith(".zst"):
+                file = io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+            start = file.peek(4)
+            encoding = next((name for name, bom in BOMS.items() if start.startswith(bom)), self.source.encoding)
+            if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+                encoding = "utf-32"
+            if not encoding and b"\0" in start[:2]:  # UTF-16 of Latin letters is valid UTF-8.
+                raise self.undecodable(1, "utf-16-le" if start[0] else "utf-16-be")
+            # Bad bytes pass as surrogates, for `checked` to find: a decoding error would not know its line.
+            yield io.TextIOWrapper(file, encoding=encoding or "utf-8", errors="surrogateescape")
 
     def checked(self, text: str, line: int) -> str:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            line += text.count("\n", 0, error.start)
-            raise self.error(line, "the text is not UTF-8. Save the file as UTF-8.") from None
+            raise self.undecodable(line + text.count("\n", 0, error.start)) from None
         return text
+
+    def undecodable(self, line: int, example: str = "cp1252") -> UserError:
+        if self.source.encoding:
+            return self.error(line, f'the text is not {self.source.encoding}. Correct "encoding".')
+        advice = f"Save the file as UTF-8, or name its encoding, as in {source_with(self.source, encoding=example)}."
+        return self.error(line, f"the text is not UTF-8. {advice}")
+
+
+def source_with(source: Source, **keys: str) -> str:
+    """The source with these keys set, as JSON to put in its place in the recipe."""
+    own = {key.name: value for key in fields(source) if (value := getattr(source, key.name)) != key.default}
+    return json.dumps(own | keys, ensure_ascii=False)

@@ -3,14 +3,16 @@ import gzip
 import io
 import json
 import random
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hf_ext.data.read import json_rows as read_json
-from hf_ext.data.read.formats import read_rows
-from hf_ext.data.read.row import MAX_ROW_CHARS, OpenFile
+from hf_ext.data.read.row import MAX_ROW_CHARS
+from hf_ext.data.read.sources import DataFile
+from hf_ext.recipe.fields import Source
 from hf_ext.system.errors import UserError
 from tests.data.rows import answers, pairs, tokens
 
@@ -48,6 +50,9 @@ SAVED = {
     "excel.csv": "\ufeff" + table(";").replace("\n", "\r\n") + ";\r\n",
     "tabs.csv": table("\t"),
     "tabs.tsv": table("\t"),
+    "unicode.csv": table("\t").encode("utf-16"),
+    "big-endian.jsonl.zst": pa.compress(("\ufeff" + JSONL).encode("utf-16-be"), "zstd", asbytes=True),
+    "wide.jsonl": JSONL.encode("utf-32"),
     "title.csv": "Support answers, week 2, final\n,\n" + table(),
     "joined.csv": table().replace("q 3,", "question,answer\nq 3,"),
     "hint.csv": "sep=;\n" + table(";"),
@@ -128,14 +133,18 @@ BROKEN = [
     ("a.csv", "question,answer\nq\n", "line 2: the header has 2 cells and this row has 1"),
     ("a.csv", 'question,answer\nq,"a\nq,b\n', "line 2: broken quotes"),
     ("a.csv", "question,answer,answer\nq,a,b\n", "line 2: the columns .* could each be the completion"),
-    ("a.csv", "question,answer\nq,a\n".encode("utf-16"), "line 1: the text is not UTF-8"),
+    ("a.csv", "question,answer\nq,a\n".encode("utf-16")[:-1], "damaged"),
+    ("a.tsv", 'question\tanswer\nSaid?\t"Hello\nHow big?\tIt is 12"\nWho?\tMe\n', "line 2: a quote joins 2 lines"),
+    ("a.tsv", 'question\tanswer\nq\t"a\n\nq\tb\nq\t12"\n', "line 2: a quote joins 3 lines"),
+    ("a.csv", 'title,prompt,kind\nHaiku,"Write.\nBe short.",text\nLogo,Draw.,image\n', '"title", "prompt", "kind"'),
     ("a.txt", b"one\ntwo \xff\n", "line 2: the text is not UTF-8"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged"),
     ("a.jsonl.zst", b"not packed", "damaged"),
     ("a.parquet", b"version https://git-lfs", "damaged"),
     ("a.csv", "kind,body\ntext,hello\ntext,bye\n", '"kind", "body" make no known shape'),
     ("a.jsonl", '{"input": "I", "output": "A"}\n{"instruction": "Q", "output": "A"}', 'line 1: .* no "instruction"'),
-    ("a.xlsx", b"PK", "unknown file type"),
+    ("a.xlsx", b"PK", "damaged"),
+    ("a.docx", b"PK", "unknown file type"),
 ]
 
 
@@ -158,7 +167,69 @@ def test_json_is_read_alike_wherever_the_blocks_end(seed, monkeypatch):
     values = [None, True, False, -1.5e-7, "😀\n" * 9, [[], {}], 12345, float("-inf")]
     rows = [{**row, "x": rng.choices(values, k=rng.randint(0, 5))} for row in pairs(200)]
     monkeypatch.setattr(read_json, "JSON_BLOCK_CHARS", rng.randint(1, 50))
-    read = list(read_rows(OpenFile("a.jsonl", io.BytesIO("\n".join(map(json.dumps, rows)).encode())), bool, []))
-    assert [(row.place, row.values) for row in read] == [(f"a.jsonl line {i}", row) for i, row in enumerate(rows, 1)]
-    listed = read_rows(OpenFile("a.json", io.BytesIO(json.dumps(rows, indent=1).encode())), bool, [])
-    assert [row.values for row in listed] == rows
+    lines = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [(row.place, row.values) for row in lines] == [(f"a.jsonl line {i}", row) for i, row in enumerate(rows, 1)]
+    assert [row.values for row in read("a.json", json.dumps(rows, indent=1))] == rows
+
+
+def read(name, text):
+    file = DataFile(name, lambda: io.BufferedReader(io.BytesIO(text.encode())), "")
+    return list(file.rows(Source(path=name), bool, []))
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Try these:\n| Problem | Solution | Time |\n|---|---|---|\nThen call us.",
+        "| Problem | Solution | Time |",
+        'A "table":\nprompt,completion,system\n' + "more\n" * 40,
+        "def f():\n\treturn 1",
+    ],
+)
+def test_text_in_a_cell_is_never_the_header(answer, delimiter, write, prepare, tokenizer):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter).writerows([["question", "answer"], ["q", "a"], ["r", answer], ["s", "b"]])
+    assert answers(tokenizer, prepare(write(out.getvalue(), "a.csv")).train) == ["a", answer, "b"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_the_advice_on_an_encoding_works_when_pasted(encoding, write, prepare, tokenizer):
+    path = write("question,answer\nq,café\n".encode(encoding), "a.csv")
+    with pytest.raises(UserError, match="the text is not UTF-8") as refusal:
+        prepare(path)
+    assert answers(tokenizer, prepare(json.loads(re.search("{.*}", str(refusal.value))[0])).train) == ["café"]
+
+
+def test_an_encoding_is_part_of_the_fingerprint_and_must_exist(write, prepare):
+    path = write(pairs(2))
+    assert len({prepare({"path": path, "encoding": name}).fingerprint for name in (None, "cp1252", "cp1251")}) == 3
+    with pytest.raises(UserError, match='"base64" is no encoding'):
+        prepare({"path": path, "encoding": "base64"})
+
+
+@pytest.mark.parametrize(
+    "content", [table("\t"), table("\t").encode("utf-16"), "Week 2\n\n" + table(), JSONL, json.dumps(ROWS, indent=2)]
+)
+def test_rows_saved_as_txt_are_never_a_document_unless_the_recipe_says_so(content, write, prepare, tokenizer):
+    path = write(content, "a.txt")
+    with pytest.raises(UserError, match='a.txt holds .* "columns": {}'):
+        prepare(path)
+    for keys in ({"columns": {}}, {"columns": {"prompt": "question"}}, {"dataset_format": "question_answer"}):
+        assert answers(tokenizer, prepare(path, **keys).train) == TEXTS
+    assert len(prepare(path, dataset_format="text").train) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Text, they say, is cheap.\nSo it is.\n", "\tOnce, there was.\n\tThen, no more.\n", "[1] A note\n", "{a} b"],
+)
+def test_prose_is_a_document(text, write, prepare, tokenizer):
+    assert prepare(write(text, "a.txt")).train["input_ids"] == [[*tokenizer(text)["input_ids"], 2]]
+
+
+def test_chinese_is_handed_on_in_pieces_that_end_before_a_stop(monkeypatch):
+    monkeypatch.setattr("hf_ext.data.read.formats.TEXT_PIECE_CHARS", 100)
+    text = "今天的天气很好，我们出去走走。" * 30
+    pieces = [row.values["text"] for row in read("a.md", text)]
+    assert "".join(pieces) == text and {piece[0] for piece in pieces[1:]} == set("，。")

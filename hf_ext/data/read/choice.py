@@ -1,0 +1,130 @@
+"""Which of a data set's files are read, and why each of the others is not."""
+
+import os
+import re
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+
+from hf_ext.data.read.dataset_card import Config, read_configs, resolve
+from hf_ext.data.read.formats import DOCUMENTS, KINDS, kind_of
+from hf_ext.data.read.row import source_with
+from hf_ext.data.read.split_names import splits_by_name
+from hf_ext.recipe.fields import Source
+from hf_ext.system.errors import UserError
+
+FORMATS = ", ".join(KINDS)
+HIDDEN = re.compile(r"(.*?/)??(\.[^/]+/?|__MACOSX/)")
+LOCK_FILE = re.compile(r"(.*/)?~\$[^/]*$")  # Excel's, while a workbook is open
+RECORD = re.compile(r"(?i)(.*/)?(dataset_infos?|dataset_dict)\.json$")
+ABOUT = re.compile(r"(README|LICENSE)(\.md|\.txt)?$")
+
+
+class Choice:
+    def __init__(self, source: Source, listing: list[str]) -> None:
+        self.source, self.listing, self.names = source, set(listing), sorted(listing)
+        self.left: dict[str, list[str]] = {}
+        self.remarks: list[str] = []
+
+    def leave(self, why: str, is_left: Callable[[str], object]) -> None:
+        left = set(filter(is_left, self.names))
+        self.left.setdefault(why, []).extend(sorted(left))
+        self.names = [name for name in self.names if name not in left]
+
+    def notes(self, most: int) -> list[str]:
+        left = [f"not read, {why}: {_listed(names, most)}" for why, names in self.left.items() if names]
+        return [f"{self.source.path}: {line}." for line in self.remarks + left]
+
+    def take_all(self, for_eval: bool) -> None:
+        """A glob means what it matches."""
+        self._keep_readable()
+        splits = splits_by_name(self.names, None, "")
+        if not for_eval and splits.pop("train", []) and splits:
+            held = _listed([name for names in splits.values() for name in names], 100)
+            self.remarks.append(
+                f"trains on {held} too. To leave those out, use {source_with(self.source, split='train')}"
+            )
+
+    def take_split(self, card: Path | None, for_eval: bool) -> None:
+        """The files of one configuration and split, by the data set's card or else by their names."""
+        source, config = self.source, None
+        if card and (configs := read_configs(card)):
+            config = self._config(configs)
+            patterns = config.splits[self._split(list(config.splits), for_eval)] if config.splits else ["**"]
+            found = resolve(card, config.folder, patterns, self.names) if self.names else set()
+            if not found:
+                raise UserError(
+                    f"{source.path} has no files for the split: none matches {', '.join(patterns)} of its card."
+                )
+            self.names.remove("README.md")
+            self.leave("as its card says", lambda name: name not in found)
+        else:
+            self.leave("as hidden", HIDDEN.match)
+            if source.name:
+                self.leave("as outside the configuration", lambda name: source.name not in name.split("/")[:-1])
+                if not self.names:
+                    raise UserError(f'{source.path} has no configuration or folder "{source.name}". Correct "name".')
+        self._leave_descriptions()
+        self._keep_readable()
+        if config and config.splits:
+            return
+        splits = splits_by_name(self.names, source.split, config.folder if config else source.name or "")
+        if "dataset_dict.json" in self.listing:  # A saved DatasetDict keeps each split in a folder of its name.
+            splits = {split: list(own) for split, own in groupby(self.names, lambda name: name.partition("/")[0])}
+        chosen = set(splits[self._split(list(splits), for_eval)])
+        self.leave("as named for another split", lambda name: name not in chosen)
+
+    def _leave_descriptions(self) -> None:
+        def is_record(name: str) -> bool:
+            saved = Path(name).name == "state.json" and name.replace("state.json", "dataset_info.json") in self.listing
+            return saved or bool(RECORD.match(name))
+
+        why = "as a description of the data"
+        self.leave(why, is_record)
+        # Among documents, license.txt and guide/README.md are pages like any other.
+        if self._has_rows():
+            self.leave(why, lambda name: re.match(ABOUT.pattern, Path(name).name, re.IGNORECASE))
+        self.leave(why, ABOUT.match)
+
+    def _has_rows(self) -> bool:
+        return any(kind_of(name) not in (None, *DOCUMENTS) and not LOCK_FILE.match(name) for name in self.names)
+
+    def _keep_readable(self) -> None:
+        self.leave("for its file type", lambda name: not kind_of(name) or LOCK_FILE.match(name))
+        if self._has_rows():
+            self.leave("as Markdown among files of rows", lambda name: kind_of(name) == "markdown")
+        if not self.names:
+            raise UserError(" ".join([f"{self.source.path} holds no data files ({FORMATS}).", *self.notes(5)]))
+
+    def _config(self, configs: dict[str, Config]) -> Config:
+        marked = [name for name, config in configs.items() if config.default or len(configs) == 1]
+        name = self.source.name or next(iter(marked), "default")
+        if name not in configs:
+            raise UserError(f'{self.source.path}: set "name" to one of its configurations: {", ".join(configs)}.')
+        return configs[name]
+
+    def _split(self, splits: list[str], for_eval: bool) -> str:
+        source = self.source
+        defaults = ["validation", "test", "train"] if for_eval else ["train"]
+        # An only split will do under any name, unless that name holds it out.
+        defaults += splits if len(splits) == 1 and splits[0] not in ("validation", "test") else []
+        wanted = source.split or next((split for split in defaults if split in splits), defaults[0])
+        if wanted not in splits:
+            raise UserError(
+                f'{source.path} has no files for the split "{wanted}". Its splits: {", ".join(splits)}. '
+                f"Name one, as in {source_with(source, split=splits[0])}."
+            )
+        if not source.split and len(splits) > 1:
+            self.remarks.append(f'using the split "{wanted}", out of {", ".join(splits)}')
+        return wanted
+
+
+def shown_name(name: str) -> str:
+    """A file's name, with any bytes that are not UTF-8 spelled out, so that it can be printed and logged."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _listed(names: list[str], most: int) -> str:
+    """A hidden folder, such as .git/, stands for its files."""
+    names = list(dict.fromkeys(hidden[0] if (hidden := HIDDEN.match(name)) else name for name in names))
+    return shown_name(", ".join(names[:most])) + (f" and {len(names) - most:,} more" if names[most:] else "")

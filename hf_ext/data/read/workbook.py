@@ -1,0 +1,108 @@
+"""Rows from one sheet of an Excel workbook."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from datetime import timedelta
+from decimal import Decimal
+from typing import IO, Any
+
+from python_calamine import CalamineSheet, CellError, SheetTypeEnum, SheetVisibleEnum, load_workbook
+
+from hf_ext.data.read.row import OpenFile, Row, source_with
+from hf_ext.data.read.table import HEADER_SEARCH_LINES, Candidate, IsHeader, choose_header, named_rows
+from hf_ext.system.errors import UserError
+
+MAX_UNPACKED_BYTES = 500_000_000
+MAX_CELLS = 20_000_000
+_FILLED_CELL = re.compile(rb"""[<:]c (?:[^<>]* )??r=["']([A-Z]{1,3})(\d{1,9})["'][^<>/]*>(?!</)""")
+
+
+def workbook_rows(source: OpenFile, file: IO[bytes], is_header: IsHeader, notes: list[str]) -> Iterator[Row]:
+    _check_size(source.name, file)
+    file.seek(0)
+    if not (sheet := _sheet(source, file, notes)).start:
+        return
+    left, errors = sheet.start[1], []
+    cells: Iterator[Any] = sheet.iter_rows(preserve_errors=True)
+    rows = {number: row for number, row in enumerate(cells, 1) if row.count("") < len(row)}
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges:
+        if top + 1 in rows and 0 <= column - left < sheet.width:
+            for number in filter(rows.__contains__, range(top + 2, bottom + 2)):
+                rows[number][column - left] = rows[top + 1][column - left]
+    for number, row in rows.items():
+        errors += [f"{cell.value} in row {number}" for cell in row if type(cell) is CellError]
+        row[:] = map(_shown, row)
+    used = [i for i in range(sheet.width) if any(row[i] for row in rows.values())]
+    records = [(n, [row[i] for i in used]) for n, row in rows.items() if "".join(row).strip()]
+    if not records:
+        return
+    number, _, header = choose_header([Candidate(n, "", row) for n, row in records[:HEADER_SEARCH_LINES]], is_header)
+    if number > records[0][0]:
+        notes.append(f"{source.name}: the header is row {number}; the rows above it are not data.")
+    if errors:
+        more = f" and {len(errors) - 5:,} more" if errors[5:] else ""
+        notes.append(f"{source.name}: a cell that holds an error is read as empty: {', '.join(errors[:5])}{more}.")
+    header = [name if name.strip() else f"column {left + i + 1}" for i, name in zip(used, header, strict=True)]
+    yield from named_rows(f"{source.name} row", header, (record for record in records if record[0] > number), notes)
+
+
+def _check_size(name: str, file: IO[bytes]) -> None:
+    """calamine holds a sheet as one block, from its first filled cell to its last, at 32 bytes a cell."""
+    with zipfile.ZipFile(file) as archive:
+        parts = [part for part in archive.infolist() if "/media/" not in part.filename]
+        if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
+            raise UserError(f"{name} unpacks past the limit of {MAX_UNPACKED_BYTES // 10**6} MB. Save it as CSV.")
+        for part in parts:
+            height, width, block = 0, 0, b""
+            with archive.open(part) as unpacked:
+                while more := unpacked.read(1 << 20):
+                    block = block[-200:] + more
+                    if cells := _FILLED_CELL.findall(block):
+                        columns, numbers = map(set, zip(*cells, strict=True))
+                        height, width = max(height, *map(int, numbers)), max(width, *map(_column_number, columns))
+                    if height * width > MAX_CELLS:
+                        raise UserError(
+                            f"{name}: a sheet reaches row {height:,} and column {width:,}, past the limit of "
+                            f"{MAX_CELLS:,} cells. Delete what lies far from the table, or save the table as CSV."
+                        )
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+def _sheet(source: OpenFile, file: IO[bytes], notes: list[str]) -> CalamineSheet:
+    book, asked = load_workbook(file), source.source.sheet
+    sheets = {s.name: s.visible for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet}
+    if not sheets:
+        raise UserError(f"{source.name} has no sheet of cells.")
+    names = [name for name in sheets if name.lower() == asked.lower()] if asked else list(sheets)
+    if not asked and len(names) > 1:
+        filled = [name for name in names if book.get_sheet_by_name(name, load_merged_cells=False).start]
+        names = [name for name in filled if sheets[name] == SheetVisibleEnum.Visible] or filled or names[:1]
+        if hidden := [name for name in filled if name not in names]:
+            notes.append(f"{source.name}: not read, as a hidden sheet: {', '.join(hidden)}.")
+    if len(names) != 1:
+        names = names or list(sheets)
+        raise UserError(
+            f"{source.name} has the sheets {', '.join(names)}. Name one, as in "
+            f"{source_with(source.source, sheet=names[0])}, or list a source for each."
+        )
+    return book.get_sheet_by_name(names[0], load_merged_cells=True)
+
+
+def _shown(cell: Any) -> str:
+    match cell:
+        case str():
+            return cell.replace("\r\n", "\n")
+        case bool():
+            return str(cell).upper()
+        case float():  # Excel shows 15 digits.
+            return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else f"{Decimal(f'{cell:.15g}'):f}"
+        case timedelta():
+            minutes, seconds = divmod(round(abs(cell.total_seconds())), 60)
+            return f"{'-' * (cell.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        case CellError():
+            return ""
+    return str(cell)
