@@ -1,12 +1,10 @@
 """Train from a recipe: `python -m hf_ext.run RECIPE [--key value ...]`."""
 
 import sys
-from dataclasses import replace
 
 from hf_ext.recipe import Recipe
 from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.starting_point import load_with_origins
-from hf_ext.system.console import say
 from hf_ext.system.ending import Ending
 from hf_ext.system.errors import RunError, naming_full_disk
 from hf_ext.system.launcher import follow_launcher, is_launched
@@ -16,31 +14,18 @@ from hf_ext.system.signals import Signals, Stopped
 
 def run(recipe: Recipe, signals: Signals, ending: Ending) -> None:
     with importing():  # These take seconds, which a refused recipe never waits for.
-        from hf_ext.model.build import load_model
-        from hf_ext.model.identity import at_commits
+        from hf_ext.engines import leave_ranks
         from hf_ext.runner.deliver import deliver
-        from hf_ext.runner.pins import prepare_pinned
-        from hf_ext.runner.saved_plans import smaller_plans
-        from hf_ext.runner.start import build_trainer, open_folder, run_arguments
+        from hf_ext.runner.inputs import prepare_pinned
+        from hf_ext.runner.start import build_trainer, open_folder
         from hf_ext.runner.train import train
 
-    # Before the process group starts, so that no rank can time out waiting.
-    commits, tokenizer, data = prepare_pinned(recipe)
-    smaller = smaller_plans(recipe)  # Opening a folder writes its run.json anew.
-    with open_folder(recipe, commits, data) as claim, ending.unhurried():
-        if claim.record.trained:
-            advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
-            say(f"{claim.folder.path} is already trained.{advice}")
-        else:
-            recipe = replace(recipe, model=at_commits(recipe.model, claim.record.commits))
-            args = run_arguments(recipe, claim, data)
-            tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
-            model = load_model(recipe.model, tokenizer, args, **tokens)
-            trainer = build_trainer(recipe, claim, model, tokenizer, data, args, signals)
-            trainer.take_over_plan(smaller.get(claim.folder.path))
-            train(trainer, tokenizer, data)
-            del model, trainer  # A merge needs the room.
-        deliver(recipe, claim)
+    inputs = prepare_pinned(recipe)  # Before the process group starts, so that no rank can time out waiting.
+    with open_folder(recipe, inputs) as claim, ending.unhurried():
+        if not claim.record.trained:
+            train(build_trainer(recipe, claim, inputs, signals), inputs.data)
+        leave_ranks()
+        deliver(recipe, claim.folder)
 
 
 def main(argv: list[str] | None = None) -> int:

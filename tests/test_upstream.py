@@ -21,7 +21,7 @@ PRIVATE = {
     "trainer": """_finalize_training _get_grad_norm _get_output_dir _init_training_state _initial_global_step
         _load_optimizer_and_scheduler _load_scaler _maybe_log_save_evaluate _prepare_for_training _prepare_inputs
         _prepare_input _get_num_items_in_batch _globalstep_last_logged _trial _load_from_checkpoint _load_best_model
-        _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr""",
+        _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr args._validate_args""",
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
         _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal

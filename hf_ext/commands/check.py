@@ -23,7 +23,7 @@ from hf_ext.outputs.folder import data_paths
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
 from hf_ext.recipe import Recipe, changed_settings
 from hf_ext.report.excerpts import spans
-from hf_ext.runner.inputs import prepare, settle_steps, step_batches
+from hf_ext.runner.inputs import prepare, step_batches, steps_and_warmup
 from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.step.rows.plan import shared_prefix_share
 from hf_ext.system.console import say
@@ -61,7 +61,7 @@ def _check_dump(path: Path, recipe: Recipe) -> None:
 def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None) -> Findings:
     machine = Machine(recipe, gpus)
     args = machine.args
-    batches = step_batches(recipe, data, tokenizer, args)
+    batches = step_batches(recipe, data, tokenizer, vars(args))
     batches = replace(batches, examples_per_step=machine.examples_per_step, accumulation=1)
     model = empty_model(recipe.model, tokenizer, machine.dtype)
     longest = data.summary.max_length if batches.is_stream else data.summary.lengths.longest
@@ -93,9 +93,9 @@ def _examples(batches: StepBatches) -> list[Any]:
 
 
 def _schedule(recipe: Recipe, args: Any, batches: StepBatches, processes: int) -> Schedule:
-    steps = settle_steps(recipe, args, batches)
+    steps, warms_up = steps_and_warmup(recipe, batches)
     peak = args.learning_rate * (processes if recipe.run.scale_lr_by_processes else 1)
-    warmup = args.get_warmup_steps(steps)
+    warmup = args.get_warmup_steps(steps) if warms_up else 0
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)
     scheduler = get_scheduler(args.lr_scheduler_type, optimizer, warmup, steps, args.lr_scheduler_kwargs)
     # A schedule that follows the held-out loss has no formula, and is drawn flat.

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_ext.commands.findings import Memory
-from hf_ext.engines import machine_settings
+from hf_ext.engines import machine_settings, settle_settings
 from hf_ext.engines.config_file import read_object
 from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
@@ -43,7 +43,8 @@ class Machine:
         with redirect_stderr(io.StringIO()) if launched else nullcontext():
             settings = machine_settings(one)
         #: Those of one process. An automatic precision is left off, since choosing it reads the weights.
-        self.args = training_arguments(replace(one, training={"bf16": False, "fp16": False} | settings), "outputs")
+        fitted = replace(one, training={"bf16": False, "fp16": False} | settings)
+        self.args = training_arguments(recipe, "outputs", settle_settings(fitted))
         batch = self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
         self.examples_per_step = size or batch * self.processes
 

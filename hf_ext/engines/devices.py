@@ -59,6 +59,13 @@ def join_ranks(training: Mapping[str, Any]) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 
+def leave_ranks() -> None:
+    """End the process group, once all ranks have got here."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def adapt_to_launcher(args: Any) -> None:
     """For the start of `TrainingArguments.__post_init__`: resolve a bundled DeepSpeed name, and join CPU ranks.
 

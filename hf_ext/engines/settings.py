@@ -19,7 +19,7 @@ from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.recipe.fields import ModelArguments, Recipe
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
-from hf_ext.system.launcher import is_launched
+from hf_ext.system.launcher import is_launched, rank_count
 from hf_ext.system.patience import however_long
 from hf_ext.system.ranks import gather
 
@@ -60,8 +60,7 @@ def machine_settings(recipe: Recipe) -> dict[str, Any]:
     bf16 and fp16 are both present, or both absent and left to `choose_precision`.
     """
     settings = {**_accelerate_launch_settings(recipe.training), **recipe.training}
-    device = find_device(settings)
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    device, processes = find_device(settings), rank_count()
     if device.type == "cpu":
         settings["use_cpu"] = True
     if recipe.run.scale_lr_by_processes:
@@ -79,9 +78,10 @@ def machine_settings(recipe: Recipe) -> dict[str, Any]:
     return _with_both_precisions(settings)
 
 
-def examples_per_step(recipe: Recipe, args: Any) -> int:
+def examples_per_step(recipe: Recipe, settings: Mapping[str, Any]) -> int:
     """The examples of an optimizer step over all ranks. Batch x accumulation x ranks may round the recipe's up."""
-    return recipe.run.examples_per_step or args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    share = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+    return recipe.run.examples_per_step or share * rank_count()
 
 
 def optimizer_override(recipe: Recipe, args: Any) -> tuple[type, dict[str, Any]] | None:

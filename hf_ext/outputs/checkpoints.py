@@ -123,6 +123,11 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return sorted((Checkpoint(path) for path in paths if path.is_dir()), key=lambda c: c.step, reverse=True)
 
 
+def checkpoints_at(path: str) -> list[Checkpoint]:
+    """Those in the folder that a user has named, or else that folder as one."""
+    return list_checkpoints(Path(path)) or [Checkpoint(Path(path))]
+
+
 def commit_staged(folder: Path) -> None:
     """Move a sealed checkpoint into place, and drop an unsealed one. Safe to repeat after a kill at any point."""
     for staged in list_checkpoints(folder / STAGING):

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "dataset", "eval_dataset", "chat_template")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     """What run.json holds."""
 
@@ -33,9 +33,7 @@ class RunRecord:
     other_commits: dict[str, str] = field(default_factory=dict)  # the same for a tokenizer or an adapter, by key
     local_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint for each key that names a folder
     contents: dict[str, Any] = field(default_factory=dict)  # of the config files that keys name, wherever they lie
-    unexpanded: dict[str, Any] = field(
-        default_factory=dict
-    )  # the keys that were written with a ${VARIABLE}, as written
+    unexpanded: dict[str, Any] = field(default_factory=dict)  # the keys that were written with a ${VARIABLE}
     data: dict[str, Any] = field(default_factory=dict)  # the prepared data's summary
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)  # devices, processes, engine, precision
@@ -57,7 +55,7 @@ class RunRecord:
         heads = self.data.get("stream_head"), summary.get("stream_head")
         return heads[0] == heads[1] if all(heads) else self.data_fingerprint == fingerprint
 
-    def at_commits(self, commits: dict[str, str]) -> "RunRecord":
+    def with_commits(self, commits: dict[str, str]) -> "RunRecord":
         others = dict(commits)
         return replace(self, base_commit=others.pop("model_name_or_path", None), other_commits=others)
 

@@ -9,7 +9,6 @@ from transformers.trainer_pt_utils import get_model_param_count
 
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe import Recipe
-from hf_ext.runner.progress import duration
 from hf_ext.system.console import say
 
 LABEL_WIDTH = 9
@@ -61,6 +60,12 @@ def say_result(recipe: Recipe, folder: OutputFolder, addresses: list[str]) -> No
     say(f"{'Try it':{LABEL_WIDTH}}{shlex.join(['hf-ext', 'chat', str(folder.path)])}")
     for number, line in enumerate(_loading_lines(recipe, str(folder.final))):
         say(f"{'' if number else 'Load it':{LABEL_WIDTH}}{line}")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
 def _loading_lines(recipe: Recipe, path: str) -> list[str]:

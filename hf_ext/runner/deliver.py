@@ -5,7 +5,6 @@ import json
 import os
 
 import torch
-import torch.distributed as dist
 
 from hf_ext.export.card import write_card
 from hf_ext.export.merge import merge
@@ -16,22 +15,18 @@ from hf_ext.recipe import Recipe, RunArguments
 from hf_ext.report.page import write_report
 from hf_ext.report.samples import never_fatal
 from hf_ext.runner.announce import say_result
-from hf_ext.runner.ownership import Claim
 from hf_ext.system.console import is_rank_zero, say
 
 
-def deliver(recipe: Recipe, claim: Claim) -> None:
-    """Rank 0 works alone, however long a merge or a push takes, so the process group ends first."""
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+def deliver(recipe: Recipe, folder: OutputFolder) -> None:
+    """Rank 0 works alone, however long a merge or a push takes."""
     if not is_rank_zero():
         return
-    run, folder = recipe.run, claim.folder
+    run = recipe.run
     _follow_moved_base(recipe, folder)
     write_card(folder.path)
     try:
-        if run.merge and not (folder.merged.exists() and claim.record.merged_with == run.merge_base):
+        if run.merge and not (folder.merged.exists() and folder.read_run().merged_with == run.merge_base):
             gc.collect()  # The trainer and its callbacks refer to each other, and hold the model.
             torch.cuda.empty_cache()
             merge(folder.path)

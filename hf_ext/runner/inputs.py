@@ -1,17 +1,29 @@
 """From a recipe to its examples and steps. It needs no weights or process group, so `hf-ext check` shares it."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hf_ext.data import PreparedData, prepare_data
 from hf_ext.data.order import StepBatches
 from hf_ext.engines import examples_per_step
+from hf_ext.model.identity import at_commits, newest_commits
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.recipe import Recipe
+from hf_ext.runner.ownership import runs_to_go_on_with
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
+from hf_ext.system.launcher import own_rank, rank_count
 
 DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Inputs:
+    commits: dict[str, str]  # for each key that names a repo on the Hub
+    tokenizer: Any
+    data: PreparedData
 
 
 def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
@@ -38,24 +50,44 @@ def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
     return tokenizer, data
 
 
-def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, args: Any) -> StepBatches:
+def prepare_pinned(recipe: Recipe) -> Inputs:
+    """At the commits of an earlier run if they give that run's data, or else at the newest."""
+    earlier = [run for run in runs_to_go_on_with(recipe) if run.commits]
+    for commits in {str(run.commits): run.commits for run in earlier}.values():
+        try:
+            load_config(model := at_commits(recipe.model, commits))
+        except UserError as error:
+            raise UserError(
+                f"An earlier run with these settings began on commit {' and '.join(commits.values())}, which cannot be "
+                f"had now. To start anew on the newest, choose another output_dir. {error}"
+            ) from error
+        tokenizer, data = prepare(replace(recipe, model=model))
+        if any(run.commits == commits and run.has_data(data.fingerprint, asdict(data.summary)) for run in earlier):
+            return Inputs(commits, tokenizer, data)
+    commits = newest_commits(recipe.model)
+    return Inputs(commits, *prepare(replace(recipe, model=at_commits(recipe.model, commits))))
+
+
+def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, settings: Mapping[str, Any]) -> StepBatches:
+    """`settings` are the keywords of TrainingArguments, as fitted to this machine."""
     return StepBatches(
         data.train,
-        examples_per_step(recipe, args),
-        args.gradient_accumulation_steps,
+        examples_per_step(recipe, settings),
+        settings["gradient_accumulation_steps"],
         tokenizer.pad_token_id,
         recipe.data_seed,
-        rank=args.process_index,
-        world_size=args.world_size,
-        order=args.train_sampling_strategy,
-        drop_last=args.dataloader_drop_last,
+        rank=own_rank(),
+        world_size=rank_count(),
+        order=settings.get("train_sampling_strategy", "random"),
+        drop_last=settings.get("dataloader_drop_last", False),
     )
 
 
-def settle_steps(recipe: Recipe, args: Any, batches: StepBatches) -> int:
-    """The run's number of steps. If that is one, `args` lose their warm-up."""
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches.steps_per_epoch)
-    if steps == 1 and args.warmup_steps and not recipe.run.min_lr:
+def steps_and_warmup(recipe: Recipe, batches: StepBatches) -> tuple[int, float]:
+    """The run's number of steps, and its `warmup_steps`."""
+    training = recipe.training
+    steps = training.get("max_steps") or math.ceil(training["num_train_epochs"] * batches.steps_per_epoch)
+    if steps == 1 and training.get("warmup_steps") and not recipe.run.min_lr:
         say("A warm-up starts from a learning rate of 0, so this run of one step goes without.")
-        args.warmup_steps = 0
-    return steps
+        return steps, 0
+    return steps, training.get("warmup_steps", 0)

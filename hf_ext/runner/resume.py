@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
+from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import Recipe
@@ -33,7 +34,7 @@ _ENGINES = {"deepspeed", "fsdp_config"}
 _NO_PART_OF_A_MODEL = {"_name_or_path", "base_model_name_or_path", "transformers_version", "peft_version"}
 
 
-def changed_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
+def other_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
     """The keys that would alter the training, each with both values. Those that go by content are not among them."""
     now = recipe.settings
     harmless = _HARMLESS | _IN_THE_EXAMPLES | (_ENGINES & saved.keys() & now.keys())
@@ -57,42 +58,61 @@ def contents(recipe: Recipe) -> dict[str, Any]:
     return found | {key: _engine_settings(key, recipe.training[key]) for key in _ENGINES & recipe.training.keys()}
 
 
-def differences(earlier: OutputFolder, recipe: Recipe, record: RunRecord) -> list[str]:
-    """What keeps this launch, described by `record`, from being the run in `earlier`: a folder or a checkpoint."""
+@dataclass(frozen=True)
+class Attempt:
+    """What a launch sets out to train, to be held against what earlier ones have left."""
+
+    recipe: Recipe
+    record: RunRecord  # as if this launch were the first
+    rows: Any = None  # PreparedData.train, which a stream needs
+
+    def differences(self, earlier: OutputFolder) -> list[str]:
+        """What keeps it from being the run in `earlier`: a run's folder or a checkpoint."""
+        recipe, record, saved, settings = self.recipe, self.record, earlier.read_run(), earlier.read_recipe()
+        found = other_settings(settings, recipe)
+        if not saved.has_data(record.data_fingerprint, record.data):
+            found += _changes(settings, recipe.settings, {"tokenizer_name_or_path", "chat_template"})
+            found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
+        for key in sorted(_CONFIGS.keys() | _ENGINES) if not found else ():
+            found += self._other_content(key, saved, settings)
+        if not found and (before := saved.hardware["processes"]) != record.hardware["processes"]:
+            if not recipe.run.examples_per_step or recipe.run.scale_lr_by_processes:
+                found.append(f"the number of processes was {before}, and its step size or rate depends on it")
+            elif "deepspeed" in recipe.training and not saved.trained:
+                found.append(f"DeepSpeed split its checkpoints over {before} processes")
+        if not found and recipe.data.streaming and saved.data.get("stream_stamp") != record.data.get("stream_stamp"):
+            from hf_ext.runner.replay import changed_stream  # It needs `datasets`, which takes seconds to import.
+
+            found += changed_stream(earlier, self.rows, recipe.data_seed)
+        return found
+
+    def _other_content(self, key: str, saved: RunRecord, settings: dict[str, Any]) -> list[str]:
+        renamed = _changes(settings, self.recipe.settings, [key])
+        weights, before = saved.local_weights.get(key), saved.contents.get(key)
+        if weights and weights != self.record.local_weights.get(key):
+            return renamed or [f"the weights in {self.recipe.settings[key]} have changed"]
+        if (
+            before is None and renamed and key in _ENGINES
+        ):  # Format 1 did not record it, but the file may still be there.
+            with suppress(UserError):
+                before = _engine_settings(key, settings[key])
+        if before is None:
+            return [] if weights or key in _ENGINES else renamed
+        now = self.record.contents.get(key, {})
+        return [f"in the {key}, {change}" for change in _changes(before, now, before.keys() | now.keys())]
+
+
+def with_plan_of(earlier: OutputFolder, record: RunRecord, recipe: Recipe) -> RunRecord:
+    """`record` with the plan that `earlier` holds, and the hardware that it was made for."""
     saved, settings = earlier.read_run(), earlier.read_recipe()
-    found = changed_settings(settings, recipe)
-    if not saved.has_data(record.data_fingerprint, record.data):
-        found += _changes(settings, recipe.settings, {"tokenizer_name_or_path", "chat_template"})
-        found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
-    for key in sorted(_CONFIGS.keys() | _ENGINES) if not found else ():
-        found += _other_content(key, saved, settings, recipe, record)
-    before, now = saved.hardware, record.hardware
-    if not found and before["processes"] != now["processes"]:
-        if not recipe.run.examples_per_step or recipe.run.scale_lr_by_processes:
-            found.append(f"the number of processes was {before['processes']}, and its step size or rate depends on it")
-        elif "deepspeed" in recipe.training and not saved.trained:
-            found.append(f"DeepSpeed split its checkpoints over {before['processes']} processes")
-    if not found and recipe.data.streaming:
-        from hf_ext.runner.replay import changed_stream
-
-        found += changed_stream(earlier, recipe, record)
-    return found
+    changed = sorted(key for key in PLAN_KEYS if settings.get(key) != recipe.settings.get(key))
+    return replace(record, plan=plan_unless(saved.plan, changed), hardware=saved.hardware | record.hardware)
 
 
-def _other_content(
-    key: str, saved: RunRecord, settings: dict[str, Any], recipe: Recipe, record: RunRecord
-) -> list[str]:
-    renamed = _changes(settings, recipe.settings, [key])
-    weights, before = saved.local_weights.get(key), saved.contents.get(key)
-    if weights and weights != record.local_weights.get(key):
-        return renamed or [f"the weights in {recipe.settings[key]} have changed"]
-    if before is None and renamed and key in _ENGINES:  # Format 1 did not record it, but the file may still be there.
-        with suppress(UserError):
-            before = _engine_settings(key, settings[key])
-    if before is None:
-        return [] if weights or key in _ENGINES else renamed
-    now = record.contents.get(key, {})
-    return [f"in the {key}, {change}" for change in _changes(before, now, before.keys() | now.keys())]
+def plan_unless(plan: dict[str, Any] | None, changed: list[str]) -> dict[str, Any] | None:
+    if plan and changed:
+        say(f"Planning the step again, because {' and '.join(changed)} changed.")
+    return None if changed else plan
 
 
 def _engine_settings(key: str, value: Any) -> dict[str, Any]:
@@ -121,19 +141,21 @@ def newest_whole(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     return None
 
 
-def named_checkpoint(recipe: Recipe, record: RunRecord) -> Checkpoint:
+def named_checkpoint(attempt: Attempt, path: str) -> Checkpoint:
     """What `resume_from_checkpoint` names: a checkpoint, or the newest whole one in a folder. It is only read."""
-    path = Path(recipe.run.resume_from_checkpoint or "")
-    checkpoint = newest_whole(list_checkpoints(path) or [Checkpoint(path)]) if path.is_dir() else None
+    checkpoint = newest_whole(checkpoints_at(path)) if os.path.isdir(path) else None
     if checkpoint is None:
         raise UserError(f"resume_from_checkpoint: {path} holds no whole checkpoint. Name another, or remove the key.")
-    key = "adapter_name_or_path" if (checkpoint.path / "adapter_config.json").exists() else "model_name_or_path"
-    if not OutputFolder(checkpoint.path).run.exists():
-        if found := _differences_from_stock(checkpoint.path, recipe):
-            raise refusal(checkpoint.path, found, f"start a new run from its weights with {key}")
-        say(f"{checkpoint.path} is not from a recipe, so its data and their order cannot be checked.")
-    elif found := differences(OutputFolder(checkpoint.path), recipe, record):
-        raise refusal(checkpoint.path, found, f"start a new run from its weights with {key}")
+    origin = OutputFolder(checkpoint.path)
+    if (
+        found := attempt.differences(origin)
+        if origin.is_run()
+        else _differences_from_stock(origin.path, attempt.recipe)
+    ):
+        key = "adapter_name_or_path" if (origin.path / "adapter_config.json").exists() else "model_name_or_path"
+        raise refusal(origin.path, found, f"start a new run from its weights with {key}")
+    if not origin.is_run():
+        say(f"{origin.path} is not from a recipe, so its data and their order cannot be checked.")
     return checkpoint
 
 
@@ -162,17 +184,10 @@ def refuse_stray_weights(checkpoint: Checkpoint) -> None:
         )
 
 
-def refuse_other_stage(checkpoint: Path, engine: str) -> None:
-    """`differences` cannot see this where the record is of format 1 and the DeepSpeed file was edited in place."""
-    if OutputFolder(checkpoint).run.exists() and engine.startswith("DeepSpeed"):
-        saved = OutputFolder(checkpoint).read_run().hardware["engine"]
-        if saved != engine:
-            raise UserError(f"{checkpoint} was written under {saved}, which {engine} cannot read. Undo that change.")
-
-
-def refuse_other_engine(checkpoint: Path, engine: str) -> None:
-    """Upstream would go on with a new optimizer and schedule, and say nothing."""
+def refuse_other_engine(checkpoint: Path, name: str) -> None:
+    """Upstream would go on with a new optimizer and schedule, and say nothing. `name` is `engine_name`'s."""
     saved = Checkpoint(checkpoint).engine
+    engine = next((kind for kind in ("DeepSpeed", "FSDP") if name.startswith(kind)), "Trainer")
     if saved is None and engine != "Trainer":
         raise UserError(
             f"{checkpoint} has no optimizer state, and {engine} cannot resume without it. Start a new run from its "
@@ -183,6 +198,10 @@ def refuse_other_engine(checkpoint: Path, engine: str) -> None:
             f"{checkpoint} holds {saved}'s optimizer state, which {engine} cannot read. "
             "Start the run with the launcher, or without one, as it was first started."
         )
+    # `differences` cannot see this where the record lacks `contents` and the DeepSpeed file was edited in place.
+    stage = read_json(OutputFolder(checkpoint).run).get("hardware", {}).get("engine", name)
+    if engine == "DeepSpeed" and stage != name:
+        raise UserError(f"{checkpoint} was written under {stage}, which {name} cannot read. Undo that change.")
 
 
 def _shown(value: Any) -> str:

@@ -1,12 +1,11 @@
 """Set a run up: its folder, its Trainer and its callbacks."""
 
-import os
 import platform
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,22 +14,25 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
-from hf_ext.data import PreparedData
 from hf_ext.export.origin import origin_in_recipe
 from hf_ext.export.repo import check_hub
-from hf_ext.model.identity import local_weights
+from hf_ext.model.build import load_model
+from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import Recipe
-from hf_ext.runner.inputs import settle_steps, step_batches
+from hf_ext.runner.inputs import Inputs, step_batches, steps_and_warmup
+from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.runner.ownership import Claim, claim_folder
-from hf_ext.runner.resume import contents, refuse_other_engine, refuse_other_stage
-from hf_ext.runner.run_trainer import RunTrainer
+from hf_ext.runner.resume import Attempt, contents, plan_unless, refuse_other_engine
 from hf_ext.runner.starting_point import refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
+from hf_ext.step.rows.plan import Plan
+from hf_ext.system.attributes import replaced
 from hf_ext.system.console import is_rank_zero, say
 from hf_ext.system.errors import UserError
+from hf_ext.system.launcher import own_rank, rank_count
 from hf_ext.system.patience import however_long
-from hf_ext.system.ranks import failing_together, from_rank_zero
+from hf_ext.system.ranks import failing_together, from_rank_zero, gather
 from hf_ext.system.signals import Signals
 from hf_ext.trainer import TrainingArguments
 
@@ -39,25 +41,14 @@ _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets
 
 
 @contextmanager
-def open_folder(recipe: Recipe, commits: dict[str, str], data: PreparedData) -> Iterator[Claim]:
+def open_folder(recipe: Recipe, inputs: Inputs) -> Iterator[Claim]:
     """The ranks meet. Rank 0 chooses the folder and the checkpoint, and holds the lock."""
     engines.join_ranks(recipe.training)
-    record = RunRecord(
-        run_id=uuid.uuid4().hex[:12],
-        name=recipe.name,
-        data_fingerprint=data.fingerprint,
-        lists_files=True,
-        unexpanded=recipe.unexpanded,
-        data=asdict(data.summary),
-        versions=_versions(),
-        hardware={"processes": int(os.environ.get("WORLD_SIZE", "1"))},
-    ).at_commits(commits)
     with ExitStack() as held:
         claim: Any = None
         with failing_together("The output folder"), however_long():  # It checksums the checkpoint to resume.
             if is_rank_zero():
-                record.local_weights, record.contents = local_weights(recipe.model), contents(recipe)
-                claim = claim_folder(recipe, record, held)
+                claim = claim_folder(Attempt(recipe, _first_record(recipe, inputs), inputs.data.train), held)
                 if not claim.record.trained:
                     _check_repos(recipe)
                     start_trackers(recipe, claim, held)
@@ -65,63 +56,108 @@ def open_folder(recipe: Recipe, commits: dict[str, str], data: PreparedData) -> 
         if recipe.training.get("save_strategy") != "no":
             with failing_together("The output folder"):
                 _require_shared(claim)
+        if len(set(gather(inputs.data.summary.stream_head or inputs.data.fingerprint))) > 1:
+            raise UserError("The ranks have different data. Give each all of the rows, in the same order.")
+        if claim.record.trained:
+            advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
+            say(f"{claim.folder.path} is already trained.{advice}")
         yield claim
 
 
-def training_arguments(recipe: Recipe, output_dir: str | Path, rows: Iterable[Any] = ()) -> Any:
-    settings = engines.settle_settings(recipe, rows)
+def build_trainer(
+    recipe: Recipe, claim: Claim, inputs: Inputs, signals: Signals, callbacks: Iterable[Any] = ()
+) -> RunTrainer:
+    """With its model loaded. `callbacks` are the user's own."""
+    recipe = replace(recipe, model=at_commits(recipe.model, claim.record.commits))
+    tokenizer, data = inputs.tokenizer, inputs.data
+    settings = engines.settle_settings(recipe, data.train)
+    batches = step_batches(recipe, data, tokenizer, settings)
+    steps, warmup = steps_and_warmup(recipe, batches)
+    settings |= {"warmup_steps": warmup, **_evaluation_settings(recipe, bool(data.eval), claim.checkpoint is not None)}
+    args = training_arguments(recipe, claim.folder.path, settings)
+    args.max_length = data.summary.max_length  # The planner cannot measure a stream.
+    if claim.checkpoint:
+        refuse_other_engine(claim.checkpoint, engines.engine_name(args))
+    tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
+    model = load_model(recipe.model, tokenizer, args, **tokens)
+    if claim.checkpoint:
+        refuse_unlike_stock(claim.checkpoint, model, steps)
+    trainer = RunTrainer(
+        recipe=recipe,
+        claim=replace(claim, record=_on_this_machine(claim.record, args, batches.examples_per_step)),
+        batches=batches,
+        signals=signals,
+        eval_dataset=data.eval or None,
+        model=model,
+        args=args,
+        processing_class=tokenizer,
+        callbacks=[*_callbacks(recipe), *callbacks],
+        optimizer_cls_and_kwargs=engines.optimizer_override(recipe, args),
+    )
+    direct_trackers(trainer, recipe, claim)
+    return trainer
+
+
+def training_arguments(recipe: Recipe, output_dir: str | Path, settings: dict[str, Any]) -> Any:
+    """From what `engines.settle_settings` made of the recipe. The runner draws a bar of its own."""
     try:
-        return TrainingArguments(**{**settings, "output_dir": str(output_dir)})
+        return _Arguments(**{**settings, "output_dir": str(output_dir), "disable_tqdm": True})
     except ValueError as error:
         raise UserError(f"{recipe.name}: {error}") from error
 
 
-def run_arguments(recipe: Recipe, claim: Claim, data: PreparedData) -> Any:
-    """TrainingArguments for this machine, with the runner's own evaluation settings."""
-    args = training_arguments(recipe, claim.folder.path, data.train)
-    if claim.checkpoint:
-        refuse_other_engine(claim.checkpoint, "DeepSpeed" if args.deepspeed else "FSDP" if args.fsdp else "Trainer")
-        refuse_other_stage(claim.checkpoint, engines.engine_name(args))
-    claim.record.examples_per_step = engines.examples_per_step(recipe, args)
-    claim.record.hardware |= {
-        "devices": engines.describe_devices(args),
-        "engine": engines.engine_name(args),
-        "precision": "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
-    }
-    args.max_length = data.summary.max_length  # The planner cannot measure a stream.
-    args.eval_on_start = bool(data.eval) and claim.checkpoint is None and recipe.training.get("eval_on_start", True)
-    if not data.eval and args.eval_strategy != "no":
+class _Arguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        """Without a launcher, upstream would spread the batches over all GPUs with DataParallel."""
+        return min(1, super().n_gpu)
+
+    def _validate_args(self) -> None:
+        # Upstream wants an evaluation at every save. The runner saves at each best step instead.
+        with replaced((self, "load_best_model_at_end", False)):
+            super()._validate_args()
+
+
+def _evaluation_settings(recipe: Recipe, holds_out: bool, resumes: bool) -> dict[str, Any]:
+    given, patient = recipe.training, recipe.run.early_stopping_patience
+    settings = {"eval_on_start": holds_out and not resumes and given.get("eval_on_start", True)}
+    if not holds_out and given.get("eval_strategy", "no") != "no":
         say("No rows are held out, so nothing is evaluated.")
-        args.eval_strategy = type(args.eval_strategy).NO
-    if recipe.run.early_stopping_patience or args.save_strategy == "best":
-        args.metric_for_best_model = args.metric_for_best_model or "eval_loss"
-        args.greater_is_better = bool(args.greater_is_better)
-    if recipe.run.early_stopping_patience and args.save_strategy != "no":
-        args.load_best_model_at_end = recipe.training.get("load_best_model_at_end", True)
-    return args
+        settings["eval_strategy"] = "no"
+    if patient or given.get("save_strategy") == "best":
+        settings["metric_for_best_model"] = given.get("metric_for_best_model", "eval_loss")
+    if patient and given.get("save_strategy") != "no":
+        settings["load_best_model_at_end"] = given.get("load_best_model_at_end", True)
+    return settings
 
 
-def build_trainer(
-    recipe: Recipe, claim: Claim, model: Any, tokenizer: Any, data: PreparedData, args: Any, signals: Signals
-) -> RunTrainer:
-    batches = step_batches(recipe, data, tokenizer, args)
-    steps = settle_steps(recipe, args, batches)
-    trainer = RunTrainer(
-        recipe=recipe,
-        claim=claim,
-        batches=batches,
-        held_out=data.eval,
-        signals=signals,
-        model=model,
-        args=args,
-        processing_class=tokenizer,
-        callbacks=list(_callbacks(recipe)),
-        optimizer_cls_and_kwargs=engines.optimizer_override(recipe, args),
-    )
-    direct_trackers(trainer, recipe, claim)
-    if claim.checkpoint:
-        refuse_unlike_stock(claim.checkpoint, model, steps)
-    return trainer
+def _first_record(recipe: Recipe, inputs: Inputs) -> RunRecord:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return RunRecord(
+        run_id=uuid.uuid4().hex[:12],
+        name=recipe.name,
+        data_fingerprint=inputs.data.fingerprint,
+        local_weights=local_weights(recipe.model),
+        contents=contents(recipe),
+        lists_files=True,
+        unexpanded=recipe.unexpanded,
+        data=asdict(inputs.data.summary),
+        versions=versions,
+        hardware={"processes": rank_count()},
+    ).with_commits(inputs.commits)
+
+
+def _on_this_machine(record: RunRecord, args: Any, examples_per_step: int) -> RunRecord:
+    """An earlier launch's plan stays in the record if it was made for a machine like this one."""
+    precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    machine = {"devices": engines.describe_devices(args), "engine": engines.engine_name(args), "precision": precision}
+    changed = [f"the {key}" for key in machine if record.hardware.get(key) != machine[key]]
+    changed += ["hf_ext"] if set(record.plan or ()) - {field.name for field in fields(Plan)} else []
+    plan = plan_unless(record.plan, changed)
+    return replace(record, plan=plan, hardware=record.hardware | machine, examples_per_step=examples_per_step)
 
 
 def _callbacks(recipe: Recipe) -> Iterator[TrainerCallback]:
@@ -150,11 +186,11 @@ def _require_shared(claim: Claim) -> None:
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while time.monotonic() < deadline:
         with suppress(UserError, OSError):
-            if claim.folder.read_run().run_id == (claim.earlier_run or claim.record.run_id):
+            if claim.folder.read_run().run_id == (claim.replaces or claim.record.run_id):
                 return
         time.sleep(0.5)
     raise UserError(
-        f"Rank {os.environ.get('RANK')} on {platform.node()} does not see rank 0's {claim.folder.path}, so its "
+        f"Rank {own_rank()} on {platform.node()} does not see rank 0's {claim.folder.path}, so its "
         "checkpoints could not be resumed. Put output_dir on a file system that all nodes share, "
         'or set save_strategy to "no".'
     )
@@ -164,11 +200,3 @@ def _check_repos(recipe: Recipe) -> None:
     run = recipe.run
     for repo in filter(None, (run.hub_model_id, run.hub_merged_model_id) if run.push_to_hub else ()):
         check_hub(repo, run.hub_private_repo, run.hub_token)
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions

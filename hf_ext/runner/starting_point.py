@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_ext.outputs.checkpoints import Checkpoint, list_checkpoints
+from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import ModelArguments, Recipe, load_recipe
+from hf_ext.recipe.load import resolve_recipe
 from hf_ext.recipe.old_names import OLD_VALUES, todays_name
 from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
 from hf_ext.recipe.reading import Layer
@@ -30,7 +31,14 @@ _SCHEDULE += ["adam_beta1", "adam_beta2", "adam_epsilon"]
 
 
 def load_with_origins(argv: list[str]) -> Recipe:
-    recipe = load_recipe(argv, _with_origins)
+    return _with_adapters_own(load_recipe(argv, _with_origins))
+
+
+def resolve_with_origins(layers: list[Layer]) -> Recipe:
+    return _with_adapters_own(resolve_recipe(_with_origins(layers)))
+
+
+def _with_adapters_own(recipe: Recipe) -> Recipe:
     model = recipe.model
     if not model.adapter_name_or_path:
         return recipe
@@ -138,9 +146,9 @@ def _base_of(adapter: str, base: str, recipes_own: str | None) -> str:
 
 
 def _stock_checkpoint(named: str | None) -> Path | None:
-    found = list_checkpoints(Path(named)) or [Checkpoint(Path(named))] if named else []
+    found = checkpoints_at(named) if named else []
     newest = next((checkpoint.path for checkpoint in found if checkpoint.damage(read=False) is None), None)
-    return newest if newest and not OutputFolder(newest).run.exists() else None
+    return newest if newest and not OutputFolder(newest).is_run() else None
 
 
 class _Inert:

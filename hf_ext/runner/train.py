@@ -1,34 +1,23 @@
 """Train, and leave final/ with the records that describe it."""
 
 import math
-import time
-from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
-
-from transformers import TrainerCallback
 
 from hf_ext.data import PreparedData
 from hf_ext.export.final import export_final
 from hf_ext.export.origin import origin_in_recipe
-from hf_ext.outputs.folder import write_json
 from hf_ext.report.samples import Samples
-from hf_ext.runner.announce import say_plan
-from hf_ext.runner.divergence import check_weights, diverged
-from hf_ext.runner.rounding import say_if_16_bits_lose_the_gain
-from hf_ext.runner.run_trainer import RunTrainer
+from hf_ext.runner.loop.divergence import check_weights, diverged
+from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.step.memory.budget import peak_bytes
 from hf_ext.system.ranks import failing_together, gather_numbers
 
-REFRESH_SECONDS = 30  # of trainer_state.json, which `hf-ext report` reads during a run
 
-
-def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
-    claim, folder = trainer.claim, trainer.claim.folder
+def train(trainer: RunTrainer, data: PreparedData) -> None:
+    claim, folder, records, tokenizer = trainer.claim, trainer.claim.folder, trainer.records, trainer.processing_class
     origin = origin_in_recipe(trainer.recipe.model)
-    records, samples = _Records(trainer), Samples(trainer, tokenizer, data, folder)
-    trainer.add_callback(records)
+    samples = Samples(trainer, tokenizer, data, folder)
     trainer.add_callback(samples)
     with trainer.signals.deferred():
         try:
@@ -49,53 +38,15 @@ def train(trainer: RunTrainer, tokenizer: Any, data: PreparedData) -> None:
         metrics = _metrics(trainer) | {"final_step": final_step}
         if not math.isfinite(metrics.get("eval_loss", 0)):
             raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
-    say_if_16_bits_lose_the_gain(trainer, metrics)
+    trainer.say_if_16_bits_lose_the_gain(metrics)
     records.take_over()
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids, origin)
     samples.finish(trainer.losses)
-    claim.record.trained = True
     with failing_together(folder.path):
         if trainer.is_world_process_zero():
             set_earlier_merge_aside(folder)
             folder.update_metrics(metrics)
-            trainer.write_record(folder)
-
-
-class _Records(TrainerCallback):
-    """Shows the plan, and keeps run.json and trainer_state.json current."""
-
-    def __init__(self, trainer: RunTrainer) -> None:
-        self.trainer = trainer
-        self.written_at = -math.inf
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero:
-            if not self.trainer.claim.earlier_run:
-                self.trainer.write_record(self.trainer.claim.folder)
-            say_plan(self.trainer)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self.trainer.guard.skipped:
-            self.take_over()
-
-    def take_over(self) -> None:
-        claim = self.trainer.claim
-        if claim.earlier_run:
-            with failing_together(claim.folder.path):
-                claim.take_over(self.trainer.recipe)
-                if self.trainer.is_world_process_zero():
-                    self.trainer.write_record(claim.folder)
-
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if time.monotonic() - self.written_at > REFRESH_SECONDS:
-            self.write_state()
-
-    def write_state(self) -> None:
-        state = self.trainer.state
-        if state.is_world_process_zero and state.global_step and not self.trainer.claim.earlier_run:
-            self.written_at = time.monotonic()
-            with suppress(OSError):  # A full disk is for the next checkpoint to report, and must not hide that report.
-                write_json(self.trainer.claim.folder.trainer_state, asdict(state))
+            records.write_run(folder, trained=True)
 
 
 def _metrics(trainer: RunTrainer) -> dict[str, Any]:

@@ -1,18 +1,18 @@
 """The one way that hf_ext speaks during a run. No token and no escape code from a file gets through it."""
 
-import os
 import re
 import sys
 
 from tqdm import tqdm
+
+from hf_ext.system.launcher import own_rank
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{24,}")
 
 
 def is_rank_zero() -> bool:
-    """Every launcher sets RANK, so this holds before the process group exists too."""
-    return int(os.environ.get("RANK", "0")) == 0
+    return own_rank() == 0
 
 
 def say(message: object, on_any_rank: bool = False) -> None:

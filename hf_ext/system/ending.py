@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.launcher import own_rank, rank_count
 
 # A rank that has not come to its own end this long after another's is waiting for it in a collective.
 SECONDS_TO_FOLLOW = 5.0
@@ -22,7 +23,7 @@ class Ending:
     """The first failure goes into the launcher's store, which a thread of each rank watches. Rank 0 prints it."""
 
     def __init__(self) -> None:
-        self.rank, self.ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        self.rank, self.ranks = own_rank(), rank_count()
         self._store: Any = None
         self._over = threading.Event()
 

@@ -21,6 +21,15 @@ def is_launched() -> bool:
     return int(os.environ.get("LOCAL_RANK", "-1")) >= 0
 
 
+def own_rank() -> int:
+    """Every launcher sets RANK and WORLD_SIZE, so these hold before the process group exists too."""
+    return int(os.environ.get("RANK", "0"))
+
+
+def rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def follow_launcher(is_training: Callable[[], bool]) -> None:
     """When the launcher dies, stop this rank as SIGTERM does, and kill it if that does not end it.
 

@@ -104,7 +104,7 @@ def held_by_phase(folder, stock=False, **settings):
     with (
         patch("hf_ext.runner.train.train", watched),
         patch("hf_ext.report.samples.choose_prompts", lambda *_: []),
-        patch("hf_ext.model.build.load_model", census.during("loading", hf_ext.model.build.load_model)),
+        patch("hf_ext.runner.start.load_model", census.during("loading", hf_ext.model.build.load_model)),
         patch("hf_ext.runner.train.export_final", census.during("final", hf_ext.runner.train.export_final)),
         patch.object(Trainer, "_save_checkpoint", census.during("checkpoint", Trainer._save_checkpoint)),
         patch.object(Trainer, "example_losses", census.during("evaluation", Trainer.example_losses)),

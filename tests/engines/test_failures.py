@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import hf_ext
 from hf_ext.report import samples
-from hf_ext.runner import pins
+from hf_ext.runner import inputs
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system import ending, ranks
 from hf_ext.trainer import workload
@@ -74,7 +74,7 @@ class Breaks(Fault):
         def fail(*args, **kwargs):
             raise ValueError("only here")
 
-        owners = {"example_sizes": workload, "prepare_pinned": pins, "answer_limit": samples}
+        owners = {"example_sizes": workload, "prepare_pinned": inputs, "answer_limit": samples}
         setattr(owners[self.what], self.what, fail)
 
 

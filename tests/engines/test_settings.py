@@ -12,15 +12,20 @@ from hf_ext.engines import (
     machine_settings,
     optimizer_override,
     relaunch_if_needed,
+    settle_settings,
 )
 from hf_ext.engines.zero import limit_gathered
 from hf_ext.recipe import load_recipe
-from hf_ext.runner.start import training_arguments
+from hf_ext.runner import start
 from hf_ext.system.errors import UserError
 from tests.runner.forked import flags
 from tests.tiny import tiny_model
 
 BUNDLED = ["zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"]
+
+
+def training_arguments(recipe, folder, rows=()):
+    return start.training_arguments(recipe, folder, settle_settings(recipe, rows))
 
 
 @pytest.fixture
@@ -54,9 +59,9 @@ def test_batch_and_accumulation_cover_the_step_without_a_spare_batch(recipe, as_
 
 def test_the_step_is_the_recipes_own_size_or_else_batch_times_accumulation(recipe, tmp_path):
     sized = recipe(examples_per_step=10, per_device_train_batch_size=4, bf16=False)
-    assert examples_per_step(sized, training_arguments(sized, tmp_path)) == 10
+    assert examples_per_step(sized, machine_settings(sized)) == 10
     plain = recipe(per_device_train_batch_size=4, gradient_accumulation_steps=3, bf16=False)
-    assert examples_per_step(plain, training_arguments(plain, tmp_path)) == 12
+    assert examples_per_step(plain, machine_settings(plain)) == 12
 
 
 def test_the_learning_rate_scales_with_processes_only_on_request(recipe, as_rank):

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from transformers import TrainerCallback
 
-from hf_ext.runner import run_trainer as trainer
 from hf_ext.runner import start
+from hf_ext.runner.loop import step_end as trainer
 
 
 @dataclass

@@ -13,7 +13,7 @@ for name in [
         "hf_ext.runner.start",
         "hf_ext.runner.train",
         "hf_ext.runner.deliver",
-        "hf_ext.runner.pins",
+        "hf_ext.runner.inputs",
     ],
     *["transformers.models.llama.modeling_llama", "torch.utils.tensorboard", "tests.runner.faults"],
     *filter(find_spec, ["deepspeed"]),

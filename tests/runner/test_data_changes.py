@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -89,9 +88,9 @@ def test_a_finished_stream_is_known_by_what_it_trained(
     short_reach(monkeypatch.setattr)
     recipe = load_recipe(flags(streamed | {"dataset": write(tmp_path / "rows.jsonl", changes)}))
     earlier = OutputFolder(straight_stream / where)
-    record = replace(earlier.read_run(), data=asdict(prepare(recipe)[1].summary))
-    assert record.data["stream_head"] == earlier.read_run().data["stream_head"]
-    assert (changed_stream(earlier, recipe, record) == []) == same
+    data = prepare(recipe)[1]
+    assert data.summary.stream_head == earlier.read_run().data["stream_head"]
+    assert (changed_stream(earlier, data.train, recipe.data_seed) == []) == same
 
 
 @pytest.mark.parametrize(("dataset", "output_dir"), [(".", None), (".", "."), ("**/*.json*", "a/b")])

@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from hf_ext.runner.divergence import MAX_SCALER_SKIPS, DivergenceGuard
+from hf_ext.runner.loop.divergence import MAX_SCALER_SKIPS, DivergenceGuard
 from hf_ext.step import flat_model
 from hf_ext.step import head as loss
 from hf_ext.system.errors import RunError

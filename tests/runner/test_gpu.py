@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from hf_ext.runner.divergence import DivergenceGuard
+from hf_ext.runner.loop.divergence import DivergenceGuard
 from tests.runner.faults import Signal
 from tests.runner.forked import logged, read, run, weights
 

@@ -9,6 +9,7 @@ from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import load_recipe
 from hf_ext.runner.ownership import claim_folder
+from hf_ext.runner.resume import Attempt
 from hf_ext.system.errors import UserError
 from tests.runner.faults import OwnDisk, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, flags, read, run, snapshot
@@ -23,7 +24,7 @@ def claim(base, tmp_path, monkeypatch):
         recipe = load_recipe(flags(base | settings))
         record = RunRecord(run_id="new", name="run", data_fingerprint=fingerprint, hardware={"processes": processes})
         with ExitStack() as own:
-            folder = claim_folder(recipe, record, held or own).folder
+            folder = claim_folder(Attempt(recipe, record), held or own).folder
         if held is None:
             folder.trainer_state.write_text("{}")
         return folder.path.as_posix()

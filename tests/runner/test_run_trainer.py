@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from hf_ext.data.order import collate
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.recipe import load_recipe
-from hf_ext.runner import run_trainer as trainer
 from hf_ext.runner.inputs import prepare
+from hf_ext.runner.loop import step_end as trainer
 from tests.runner.faults import FullDisk, SaveIsDue, Signal, SlowWriter
 from tests.runner.forked import assert_same_weights, checkpoints, flags, logged, read, run, weights
 from tests.tiny import tiny_chats

@@ -9,7 +9,7 @@ import trl
 from packaging.version import Version
 
 import hf_ext
-from hf_ext.runner.run_trainer import RunTrainer
+from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.system.errors import RunError
 from hf_ext.trainer import compatibility
 from hf_ext.trainer.compatibility import TESTED, require_known_upstream

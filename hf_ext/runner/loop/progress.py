@@ -1,4 +1,4 @@
-"""The progress bar, or plain lines when nobody is watching a terminal."""
+"""The progress bar, or plain lines when nobody is watching a terminal or a notebook."""
 
 import sys
 import time
@@ -6,7 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 from transformers import TrainerCallback
+from transformers.utils import is_in_notebook
 
+from hf_ext.runner.announce import duration, say_plan
 from hf_ext.system.console import say
 
 LINE_SECONDS = 60  # Without a bar: a line at least this often, and at each tenth of the run.
@@ -21,13 +23,17 @@ class Progress(TrainerCallback):
         self.first_step = 0
         self.began = self.last_line = 0.0
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            say_plan(self.trainer)
+
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.began:
             return
         self.began = self.last_line = time.monotonic()
         self.first_step = state.global_step
-        # Upstream turns disable_tqdm on by itself at a quiet log level, so the trainer holds what the user asked for.
-        if state.is_world_process_zero and self.trainer.wants_bar and sys.stderr.isatty():
+        watched = (sys.stderr.isatty() or is_in_notebook()) and not self.trainer.recipe.training.get("disable_tqdm")
+        if state.is_world_process_zero and watched:
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self.bar = tqdm(total=state.max_steps, initial=state.global_step, bar_format=layout, dynamic_ncols=True)
 
@@ -55,9 +61,3 @@ class Progress(TrainerCallback):
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
