@@ -12,6 +12,7 @@ from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import Recipe
+from hf_ext.recipe.upstream import OWN_KEYS
 from hf_ext.runner.starting_point import adapter_config, adapter_shape, stock_settings
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
@@ -37,6 +38,9 @@ _NO_PART_OF_A_MODEL = {"_name_or_path", "base_model_name_or_path", "transformers
 def other_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
     """The keys that would alter the training, each with both values. Those that go by content are not among them."""
     now = recipe.settings
+    # A record from before a key existed means that key's default. An adapter's own dropout is no default.
+    newer = (now.keys() & OWN_KEYS.keys()) - {"lora_dropout"}
+    saved = {key: now[key] for key in newer if now[key] == OWN_KEYS[key].default} | saved
     harmless = _HARMLESS | _IN_THE_EXAMPLES | (_ENGINES & saved.keys() & now.keys())
     harmless |= {key for key in _CONFIGS if key in saved and os.path.isdir(now.get(key, ""))}
     if not recipe.steered_by_evaluation:
@@ -91,9 +95,7 @@ class Attempt:
         weights, before = saved.local_weights.get(key), saved.contents.get(key)
         if weights and weights != self.record.local_weights.get(key):
             return renamed or [f"the weights in {self.recipe.settings[key]} have changed"]
-        if (
-            before is None and renamed and key in _ENGINES
-        ):  # Format 1 did not record it, but the file may still be there.
+        if before is None and renamed and key in _ENGINES:  # Not recorded, but the file may still be there.
             with suppress(UserError):
                 before = _engine_settings(key, settings[key])
         if before is None:
@@ -147,11 +149,8 @@ def named_checkpoint(attempt: Attempt, path: str) -> Checkpoint:
     if checkpoint is None:
         raise UserError(f"resume_from_checkpoint: {path} holds no whole checkpoint. Name another, or remove the key.")
     origin = OutputFolder(checkpoint.path)
-    if (
-        found := attempt.differences(origin)
-        if origin.is_run()
-        else _differences_from_stock(origin.path, attempt.recipe)
-    ):
+    found = attempt.differences(origin) if origin.is_run() else _differences_from_stock(origin.path, attempt.recipe)
+    if found:
         key = "adapter_name_or_path" if (origin.path / "adapter_config.json").exists() else "model_name_or_path"
         raise refusal(origin.path, found, f"start a new run from its weights with {key}")
     if not origin.is_run():
