@@ -6,9 +6,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from hf_ext.data.cells import plain
 from hf_ext.data.conversation import Conversation, conversation_from, messages_from
+from hf_ext.data.detect import PARTS, detect_shape
 from hf_ext.data.read.row import RowError
-from hf_ext.data.shapes import PARTS, Tokenized, detect_shape, plain
+from hf_ext.data.shapes import Tokenized
 from hf_ext.data.templates import adds_bos, input_separator
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.fields import DataArguments, Source
@@ -32,7 +34,7 @@ class Prompter:
             raise RowError(f"it is of type {type(question).__name__}. Give a text, a list of messages or a row.")
         elif self.is_chat or isinstance(question, list):
             messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-            question = conversation_from(messages_from(messages), None, None, False)
+            question = conversation_from(messages_from(messages), settled=True)
         if isinstance(question, Tokenized):
             return question.input_ids[: int((question.labels != -100).argmax()) or None].tolist()
         return self._text_ids(question) if isinstance(question, str) else self._chat_ids(question)
@@ -63,7 +65,8 @@ class Prompter:
         for source in self.sources:
             for values, reading in [_with_blank_answer(row, source), (row, source)][0 if self.is_chat else 1 :]:
                 try:
-                    shape = detect_shape(values, reading.format, reading.columns)
+                    if not (shape := detect_shape(values, reading)):
+                        raise RowError(f"the columns {list(row)} make no known shape.")
                     return shape.parse(values, input_separator(self.tokenizer))
                 except RowError as error:
                     errors.append(error)

@@ -4,6 +4,7 @@
 """
 
 from hf_ext.data.prepare import PreparedData, dump_examples, prepare_data
+from hf_ext.data.prompting import Prompting
 from hf_ext.data.summary import DataSummary, Lengths, SourceSummary
 
-__all__ = ["DataSummary", "Lengths", "PreparedData", "SourceSummary", "dump_examples", "prepare_data"]
+__all__ = ["DataSummary", "Lengths", "PreparedData", "Prompting", "SourceSummary", "dump_examples", "prepare_data"]

@@ -18,6 +18,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from hf_ext.data.encode import Encoded
+from hf_ext.data.prompting import SYSTEM, in_common
 from hf_ext.system.atomic import atomic
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError
@@ -36,6 +37,7 @@ class Findings:
     stops: list[str] = field(default_factory=list)
     special_ids: list[int] = field(default_factory=list)
     reasoning_removed: int = 0
+    shared: dict[str, Any] | None = None  # the system prompt and template variables of all its conversations
     notes: list[str] = field(default_factory=list)
     size: int = 0  # of the Arrow file
 
@@ -129,6 +131,8 @@ def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, n
             findings.dropped_at += [row.place for row in chunk if not row.examples]
             del findings.dropped_at[PLACES_SHOWN:]
             findings.reasoning_removed += sum(row.reasoning_removed for row in chunk)
+            for system, variables in {row.opening for row in chunk if row.opening}:
+                findings.shared = in_common(findings.shared, json.loads(variables) | {SYSTEM: system})
             stops.update(*(row.stops for row in chunk))
             pairs = [pair for row in chunk for pair in row.examples]
             if not pairs:

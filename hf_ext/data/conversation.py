@@ -1,140 +1,166 @@
 """The one conversation type, and the spellings of a message that lead to it."""
 
-import datetime
-import decimal
-import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from hf_ext.data.read.json_rows import DECODER, TOO_DEEP, WrittenFloat, check_depth
+from hf_ext.data.blocks import call_from, read_blocks, result_text
+from hf_ext.data.cells import as_flag, as_text, decoded, is_blank, opened, plain
 from hf_ext.data.read.row import RowError
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and perhaps tool_calls, reasoning_content, ...
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model", "chatbot", "chatgpt", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
+MEDIA = re.compile(r"(^|_)(image|img|picture|photo|audio|sound|video)s?(_(url|path|file|filename|bytes)s?)?$")
 _RENAMED = {"from": "role", "value": "content", "thinking": "reasoning_content", "reasoning": "reasoning_content"}
+_STAND_INS = {"speaker": "role", "author": "role", "parts": "content", "text": "content"}
+# Each key that says whether an answer is trained, with the value that says yes.
+_FLAGS = dict.fromkeys(["weight", "train", "training", "loss", "loss_weight", "loss_mask"], True) | {"masked": False}
+_DETAILS = ("train_detail", "training_detail")
+_KNOWN = {"role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", *_FLAGS, *_DETAILS}
+_COUNTERS = re.compile(r"(^|_)(id|idx|index|identifier|turn|step|round|tokens)$")
+_EXCHANGES = [("input", "output"), ("human", "assistant"), ("user", "assistant"), ("question", "answer")]
+
+
+class UnknownKey(RowError):
+    """A message has a key that may bear on training. A recipe that states the rows' shape leaves it out."""
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    answers: list[int]  # the assistant messages to train on: those with something in them and a weight other than 0
+    answers: list[int]  # the assistant messages to train on: those with something in them and no flag against it
     tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # For an answer that is trained in part, the stretches of its content that are.
+    stretches: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
 
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None:
-        return ""
-    if isinstance(value, WrittenFloat):
-        return value.text
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
-        return str(value) if value == value else ""  # pandas writes a missing value as NaN
-    kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
-    raise RowError(f"{what} is {kind}, where text is needed. Write it as a string.")
-
-
-def decoded(value: Any, what: str) -> Any:
-    """Lists and objects arrive as JSON text from CSV cells and from many Hub data sets."""
-    if not isinstance(value, str):
-        return value
-    try:
-        value = DECODER.decode(value)
-    except RecursionError:
-        raise RowError(TOO_DEEP) from None
-    except ValueError as error:
-        raise RowError(f"{what} is text that is not valid JSON ({error}).") from None
-    check_depth(value)
-    return value
+def is_chat(value: Any) -> bool:
+    """Whether a value is a message or a list of them."""
+    first = value[0] if isinstance(value, list) and value else value
+    keys = set(map(plain, first)) if isinstance(first, dict) else set()
+    return bool(keys & {"role", "from", "speaker"}) and bool(keys & {"content", "value", "parts", "text", "tool_calls"})
 
 
 def messages_from(value: Any) -> list[Message]:
     value = decoded(value or [], "the conversation")
     if not isinstance(value, list):
         raise RowError('the conversation must be a list of messages, each with "role" and "content".')
-    return [_message(entry, f"message {number}") for number, entry in enumerate(value, 1)]
+    messages: list[Message] = []
+    for number, entry in enumerate(value, 1):
+        for turn in _turns(opened(entry), number):
+            for message in _messages(turn, f"message {number}"):
+                if messages and "tool_calls" in message and _goes_on(messages[-1], message):
+                    messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+                else:
+                    messages.append(message)
+    return messages
 
 
-def conversation_from(messages: list[Message], system: Any, tools: Any, wrap_tools: bool) -> Conversation:
-    system = as_text(system, "the system prompt")
-    if system.strip() and messages[:1] != [{"role": "system", "content": system}]:
-        messages = [{"role": "system", "content": system}, *messages]
-    answers = []
+def untrained(messages: list[Message]) -> list[Message]:
+    return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def conversation_from(messages: list[Message], settled: bool = False, **more: Any) -> Conversation:
+    answers, stretches = [], {}
     for index, message in enumerate(messages):
-        weight = message.pop("weight", message.pop("train", 1))  # Axolotl writes train: false
-        if weight not in (0, 1, "0", "1"):
-            raise RowError(f"message {index + 1} has the weight {weight!r}. Use 1 to train on it, or 0 not to.")
-        if message["role"] == "assistant" and int(weight) and ("tool_calls" in message or message["content"].strip()):
+        wanted = message["role"] == "assistant"
+        if message.keys() - {"role", "content"}:
+            wanted = _is_trained(message, f"message {index + 1}", settled)
+            if wanted and (detail := next(filter(None, map(message.get, _DETAILS)), None)):
+                stretches[index] = _stretches(detail, f"message {index + 1}")
+                wanted = bool(stretches[index])
+        if wanted and ("tool_calls" in message or message["content"].strip()):
             answers.append(index)
-    if tools := decoded(tools or None, '"tools"'):
-        tools = [decoded(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
-        if not all(isinstance(tool, dict) for tool in tools):
-            raise RowError('"tools" must be a list of objects.')
-        if wrap_tools:  # ShareGPT lists bare functions.
-            tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Conversation(messages, answers, tools or None)
+    return Conversation(messages, answers, stretches=stretches, **more)
 
 
-def _message(entry: Any, what: str) -> Message:
+def _is_trained(message: Message, what: str, settled: bool) -> bool:
+    trained = is_answer = message["role"] == "assistant"
+    for key, value in message.items():
+        if key in _FLAGS and is_answer:
+            if as_flag(value) is None:
+                raise RowError(f"{what} has the {key} {value!r}. An answer is trained or not, so use 1 or 0.")
+            trained = trained and as_flag(value) == _FLAGS[key]
+        elif key not in _KNOWN and not settled and not is_blank(value):
+            if MEDIA.search(key):
+                raise UnknownKey(f'{what} has "{key}", and only text can be trained on.')
+            if is_answer and as_flag(value) is not None and not _COUNTERS.search(key):
+                raise UnknownKey(f'{what} has the flag "{key}". If it says what to train, rename it "train".')
+    message.pop("weight", message.pop("train", None))
+    return trained
+
+
+def _stretches(detail: Any, what: str) -> list[tuple[int, int]]:
+    """Axolotl's end_offset is that of the last character."""
+    try:
+        entries = [entry for entry in opened(detail) if as_flag(entry["train"])]
+        return sorted((int(entry["begin_offset"]), int(entry["end_offset"]) + 1) for entry in entries)
+    except (TypeError, KeyError, ValueError):
+        raise RowError(f'each train_detail of {what} needs "begin_offset", "end_offset" and "train".') from None
+
+
+def _goes_on(last: Message, calls: Message) -> bool:
+    """Calls that follow an answer with no result between are part of its turn: the model must not stop before them."""
+    alike = all(last.get(key) == calls.get(key) for key in (*_FLAGS, *_DETAILS))
+    return last["role"] == "assistant" and alike and not (calls.get("content") or calls.get("reasoning_content"))
+
+
+def _turns(entry: Any, number: int) -> list[Any]:
+    """An entry without a role is a text in an alternating list, or a whole exchange."""
+    if isinstance(entry, str) and not entry.startswith('{"'):
+        return [{"role": "user" if number % 2 else "assistant", "content": entry}]
+    if isinstance(entry, dict) and "role" not in entry:
+        for question, answer in _EXCHANGES:
+            if question in entry and answer in entry:
+                rest = {key: value for key, value in entry.items() if key not in ("system", question, answer)}
+                system = [{"role": "system", "content": entry["system"]}] if entry.get("system") else []
+                answered = {**rest, "role": "assistant", "content": entry[answer]}
+                return [*system, {"role": "user", "content": entry[question]}, answered]
+    return [entry]
+
+
+def _messages(entry: Any, what: str) -> list[Message]:
+    """One message, after any tool results that it carries."""
     entry = decoded(entry, what)
     if not isinstance(entry, dict):
         raise RowError(f'{what} must be an object with "role" and "content".')
     fields = {_RENAMED.get(name := key.strip().lower(), name): value for key, value in entry.items()}
+    for key in _STAND_INS.keys() & fields.keys():
+        if _STAND_INS[key] not in fields:
+            fields[_STAND_INS[key]] = fields.pop(key)
     message = {name: value for name, value in fields.items() if value is not None}
-    written = str(message.get("role", "")).strip().lower().replace(" ", "_")
+    written = str(message.get("role", "")).strip().lower().replace(" ", "_").replace("-", "_")
     if written not in ROLES:
         found = f'the role "{message["role"]}"' if "role" in message else 'no "role"'
         raise RowError(f"{what} has {found}. Known roles: system, user, assistant, tool.")
-    message["role"] = ROLES[written]
+    role = message["role"] = ROLES[written]
 
-    calls = message.pop("content", None) if written == "function_call" else message.pop("function_call", None)
-    if calls := decoded(message.pop("tool_calls", None) or calls or None, f"the tool call in {what}"):
-        if message["role"] != "assistant":
-            raise RowError(f"{what} has tool calls, which only the assistant can make.")
-        message["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
-    elif "content" not in fields and set(message) - {
-        "role",
-        "weight",
-        "train",
-        "name",
-        "tool_call_id",
-        "reasoning_content",
-    }:
+    calls = message.pop("content" if written.endswith("_call") else "function_call", None)
+    calls = decoded(message.pop("tool_calls", None) or calls or [], f"the tool call in {what}") or []
+    calls = [call_from(call, what) for call in (calls if isinstance(calls, list) else [calls])]
+    if not calls and "content" not in fields and message.keys() - _KNOWN:
         raise RowError(f'{what} has no "content". It has: {", ".join(entry)}.')
-    if "content" in message or not calls:
-        message["content"] = _content(message.get("content"), message["role"], what)
     if "reasoning_content" in message:
         message["reasoning_content"] = as_text(message["reasoning_content"], f"the reasoning in {what}")
-    return message
-
-
-def _content(content: Any, role: str, what: str) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        others = [part["type"] for part in content if part.get("text") is None]
-        if not others:
-            return "".join(as_text(part["text"], what) for part in content)
-        if role != "tool":
-            raise RowError(f'{what} has a part of type "{others[0]}". Only text can be trained on.')
-    if role == "tool" and isinstance(content, dict | list):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    return as_text(content, f"the content of {what}")
-
-
-def _call(call: Any, what: str) -> dict[str, Any]:
-    call = decoded(call, f"a tool call in {what}")
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RowError(f'a tool call in {what} has no "name".')
-    # OpenAI's files hold the arguments as JSON text, which most templates would quote a second time.
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    arguments = decoded(arguments, f'the "arguments" of {function["name"]} in {what}')
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    content, results = message.get("content"), []
+    if role == "tool" and "parts" not in entry:
+        content = result_text(content, what)
+    elif isinstance(content, list):
+        blocks = read_blocks(content, what)
+        content, calls, results = blocks.text, calls + blocks.calls, blocks.results
+        if blocks.reasoning:
+            message["reasoning_content"] = blocks.reasoning
+    if calls:
+        if role != "assistant":
+            raise RowError(f"{what} has tool calls, which only the assistant can make.")
+        message["tool_calls"] = calls
+    if "content" in message or not calls:
+        message["content"] = as_text(content, f"the content of {what}")
+    return results if results and not content and not calls else [*results, message]

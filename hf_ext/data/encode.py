@@ -3,16 +3,17 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from hf_ext.data.conversation import Conversation
+from hf_ext.data.conversation import Conversation, Message, UnknownKey
 from hf_ext.data.read.row import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
-from hf_ext.data.spans import Rendered, Renderer
+from hf_ext.data.spans import Rendered, Renderer, Tools
+from hf_ext.data.template_advice import template_advice
 from hf_ext.data.templates import adds_bos, input_separator
 from hf_ext.data.words import Text, WordTokenizer
 from hf_ext.data.workers import map_chunks
@@ -35,6 +36,7 @@ class Encoded(NamedTuple):
     mark: int = 0  # unlike `key`, a hash of all in the row that decides its examples; it serves to notice an edit
     prompt_key: int = 0  # like `key`, of what precedes a conversation's first answer; 0 where that is all of `key`
     answer_key: int = 0  # like `key`, of a conversation's last answer
+    opening: tuple[str, str] | None = None  # a conversation's system prompt, and its template's variables as JSON
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Encoder:
         self.bos = [self.tokenizer.bos_token_id] if adds_bos(self.tokenizer) else []
         self.separator = input_separator(self.tokenizer)
         self.added = self.tokenizer.get_added_vocab()
+        self.renderer = lru_cache(maxsize=100)(lambda kwargs: Renderer(self.tokenizer, json.loads(kwargs)))
         self.vocabulary = len(self.tokenizer)
         # Taken after the call in adds_bos, which clears any padding and truncation that an earlier call left set.
         self.definition: str = self.tokenizer.backend_tokenizer.to_str()
@@ -64,10 +67,6 @@ class Encoder:
     def words(self) -> WordTokenizer:
         return WordTokenizer(self.tokenizer)
 
-    @cached_property
-    def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer)
-
     def encode_all(self, rows: Iterable[Row], shape: Shape, mapper: Callable = map_chunks) -> Iterator[list[Encoded]]:
         return mapper(partial(self.encode, shape=shape), chunked(rows), self.processes)
 
@@ -76,7 +75,7 @@ class Encoder:
         try:
             for row in rows:
                 parsed = shape.parse(row.values, self.separator)
-                items.append((*self._item(row, parsed), _mark(parsed) if self.marks else 0, parsed))
+                items.append((*self._item(row, parsed, shape), _mark(parsed) if self.marks else 0, parsed))
             texts = [item.text if isinstance(item, Rendered) else item for _, item, *_ in items]
             encodings = iter(self.words.encode([text for text in texts if isinstance(text, str)]))
             encoded = []
@@ -90,17 +89,17 @@ class Encoder:
                     encoded += [window._replace(mark=window.key if row.piece else mark) for window in windows]
                 else:
                     whole = self._cut(row, key, *self._mask(item, next(encodings)))
-                    found: dict[str, Any] = {
-                        "stops": item.stops,
-                        "reasoning_removed": item.reasoning_removed,
-                        "mark": mark,
-                    }
-                    encoded.append(whole._replace(**found, **self._keys(parsed)))
+                    found = self._traits(parsed, item)
+                    encoded.append(whole._replace(mark=mark, **found))
+        except UnknownKey as error:
+            raise UserError(f"{row.place}: {error} To go without it, add to the recipe:\n  {shape.as_line}") from None
         except RowError as error:
             raise UserError(f"{row.place}: {error}") from None
         return encoded
 
-    def _item(self, row: Row, item: Conversation | Tokenized | str) -> tuple[int, Rendered | Tokenized | str | None]:
+    def _item(
+        self, row: Row, item: Conversation | Tokenized | str, shape: Shape
+    ) -> tuple[int, Rendered | Tokenized | str | None]:
         """The row's key and what to tokenize, or None if it has nothing to train on."""
         if isinstance(item, Tokenized):
             for name, ids in (("input_ids", item.input_ids), ("labels", item.labels[item.labels != -100])):
@@ -119,31 +118,42 @@ class Encoder:
             item = replace(item, answers=[index for index in item.answers if index == last])
         if not item.answers and not (self.train_on == "all" and item.messages):
             return 0, None
-        rendered = self.renderer.render(item)
+        renderer = self.renderer(_variables(item))
+        if shape.has("reasoning") and not renderer.shows_reasoning:
+            item = replace(item, messages=list(map(_thinking_aloud, item.messages)))
+        try:
+            rendered = renderer.render(item)
+        except RowError as error:
+            raise RowError(f"{error} {template_advice(renderer, item, shape.template_kwargs)}") from None
         _utf8(rendered.text)
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
             self._check_sanitized(item)
-        return _key(self._content(item).encode(errors="replace")), rendered
+        return self._content_key(item.messages, item.tools), rendered
 
-    def _keys(self, conversation: Any) -> dict[str, Any]:
+    def _traits(self, conversation: Any, rendered: Rendered) -> dict[str, Any]:
         messages = conversation.messages
-        first = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
-        parts = {"prompt_key": messages[:first], "answer_key": messages[-1:]}
-        contents = {
-            name: self._content(replace(conversation, messages=part, tools=None)) for name, part in parts.items()
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"] or [len(messages)]
+        return {
+            "stops": rendered.stops,
+            "reasoning_removed": rendered.reasoning_removed,
+            "prompt_key": self._content_key(messages[: answers[0]]),
+            "answer_key": self._content_key(messages[answers[-1] :][:1]),
+            "opening": (messages[0]["content"] if messages[0]["role"] == "system" else "", _variables(conversation)),
         }
-        return {name: _key(content.encode(errors="replace")) for name, content in contents.items()}
 
-    def _content(self, conversation: Conversation) -> str:
-        parts = [json.dumps(conversation.tools, default=str)] if conversation.tools else []
-        for message in conversation.messages:
+    def _content_key(self, messages: list[Message], tools: Tools = None) -> int:
+        return _key(self._content(messages, tools).encode(errors="replace"))
+
+    def _content(self, messages: list[Message], tools: Tools) -> str:
+        parts = [json.dumps(tools, default=str)] if tools else []
+        for message in messages:
             parts += [message["role"], message.get("content", "").strip().replace(self.separator, "\n\n")]
             parts += [str(call["function"]) for call in message.get("tool_calls", ())]
         return "\0".join(parts)
 
     def _check_sanitized(self, conversation: Conversation) -> None:
         """Such a tokenizer spells out control tokens in a message, and gives no offsets when it does."""
-        content = self._content(conversation)
+        content = self._content(conversation.messages, conversation.tools)
         if token := next((token for token in self.tokenizer.all_special_tokens if token in content), None):
             raise RowError(f"a message holds {token}, which this tokenizer does not allow in text. Remove it.")
 
@@ -184,8 +194,24 @@ def _mark(item: Conversation | Tokenized | str) -> int:
     """Made without the template, since some write today's date."""
     if isinstance(item, Tokenized):
         return _key(item.input_ids.tobytes() + item.labels.tobytes())
-    text = item if isinstance(item, str) else json.dumps([item.messages, item.answers, item.tools], default=str)
-    return _key(text.encode(errors="replace"))
+    if isinstance(item, Conversation):
+        rare = filter(None, [item.template_kwargs, item.stretches])
+        item = json.dumps([item.messages, item.answers, item.tools, *rare], default=str)
+    return _key(item.encode(errors="replace"))
+
+
+def _variables(conversation: Conversation) -> str:
+    return (
+        json.dumps(conversation.template_kwargs, sort_keys=True, default=str) if conversation.template_kwargs else "{}"
+    )
+
+
+def _thinking_aloud(message: Message) -> Message:
+    """For a template that has no place for reasoning, the form in which reasoning models write it."""
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    if thought := message.get("reasoning_content", "").strip():
+        rest["content"] = f"<think>\n{thought}\n</think>\n\n{message.get('content', '')}"
+    return rest
 
 
 def _utf8(text: str) -> bytes:

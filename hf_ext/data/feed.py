@@ -1,18 +1,30 @@
 """A source, opened: its files, its shape and its rows."""
 
-import json
-from collections.abc import Generator
+import itertools
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from hf_ext.data import cells
+from hf_ext.data.cells import MISSING, Template, as_flag, is_blank, look_up, opened, quoted
+from hf_ext.data.conversation import is_chat
+from hf_ext.data.detect import detect_shape, stated_parts, unknown_name
 from hf_ext.data.encode import chunked
+from hf_ext.data.guess import guess_columns
+from hf_ext.data.leftovers import Leftovers, recipe_line
+from hf_ext.data.prompting import SYSTEM, Prompting
 from hf_ext.data.read.row import Row, RowError
 from hf_ext.data.read.sources import DataFile
-from hf_ext.data.shapes import Shape, detect_shape, quoted
-from hf_ext.recipe.fields import Source
+from hf_ext.data.shapes import Shape, names_in
+from hf_ext.recipe.fields import DataArguments, Source
+from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
+
+SEARCHED_ROWS = 1_000_000  # for a column that the recipe names and the first rows lack
+# A stored run's fingerprint lists the columns that its release looked for, which these were not among.
+_NOT_IN_IDENTITY = {"system_instruction", "systeminstruction", "toolconfig", "chat_template_kwargs"}
 
 
 @dataclass
@@ -21,25 +33,70 @@ class Feed:
     source: Source
     files: list[DataFile]
     for_eval: bool
+    data: DataArguments
+    _said: set[str] = field(default_factory=set)
+
+    @cached_property
+    def head(self) -> list[Row]:
+        """The first rows, and the first to have each name that the recipe uses."""
+        with closing(self._read([], self.files[:1])) as rows:
+            head = next(chunked(rows))
+        wanted = {name for how in stated_parts(self.source).values() if how for name in names_in(how)}
+        wanted = {name for name in wanted if not any(_has(row, name) for row in head)}
+        with closing(self._read([], self.files)) as rows:
+            for row in itertools.islice(rows, SEARCHED_ROWS if wanted else 0):
+                if found := {name for name in wanted if _has(row, name)}:
+                    head.append(row)
+                    if not (wanted := wanted - found):
+                        break
+        return head
 
     @cached_property
     def columns(self) -> dict[str, Any]:
-        """Each with one of its values. Those of the first rows together, since any one row may lack a column."""
-        with closing(self.rows([], self.files[:1])) as rows:
-            return {name: value for row in next(chunked(rows)) for name, value in row.values.items()}
+        """Each with the first of its values that is not blank, since any one row may lack it."""
+        columns: dict[str, Any] = {}
+        for row in self.head:
+            columns |= {name: value for name, value in row.values.items() if is_blank(columns.get(name))}
+        return columns
 
     @cached_property
     def shape(self) -> Shape:
+        data = self.data
         try:
-            return detect_shape(self.columns, self.source.format, self.source.columns)
+            shape = self._detect()
+            shape = replace(shape, system_prompt=data.system_prompt, template_kwargs=data.chat_template_kwargs or {})
+            leftovers = Leftovers(shape, self.source, data)
+            return replace(leftovers.check_first(self.head), as_line=leftovers.line(leftovers.essentials()))
         except RowError as error:
-            nested = None if self.source.columns else _nested_rows(self.columns)
-            raise UserError(f"{self.files[0].name}: {nested or error}") from None
+            raise UserError(f"{self.files[0].name}: {error}") from None
 
     @property
     def identity(self) -> list[Any]:
         """What decides how its files' rows become examples. Stored runs are recognized by it."""
-        return [self.shape.required, self.shape.optional]
+        shape = self.shape
+        kept = {part: [c for c in names if c not in _NOT_IN_IDENTITY] for part, names in shape.optional.items()}
+        optional = {part: names for part, names in kept.items() if names or part not in _NOT_IN_IDENTITY}
+        more: dict[str, Any] = {
+            part: {"template": how.text} if isinstance(how, Template) else how for part, how in shape.made.items()
+        }
+        if shape.is_chat:
+            more |= {"system_prompt": shape.system_prompt, "chat_template_kwargs": shape.template_kwargs}
+        return [shape.required, optional, *([part, how] for part, how in more.items() if how)]
+
+    def prompting(self, shared: dict[str, Any], input_separator: str) -> Prompting:
+        """`shared` is what the rows of all the run's sources have in common."""
+        shape, source = self.shape, self.source
+        stated = {part: how for part, how in stated_parts(source).items() if not isinstance(how, Template)}
+        return Prompting(
+            system_prompt=shared.get(SYSTEM) or shape.system_prompt,
+            chat_template_kwargs=shape.template_kwargs | {k: v for k, v in shared.items() if k != SYSTEM},
+            prompt_template=source.prompt_template,
+            answer_template=source.answer_template,
+            format="sharegpt" if shape.name == "sharegpt" else None,
+            columns={**shape.required, **stated},
+            sparse=[name for name in shape.fields if not all(_has(row, name) for row in self.head)],
+            input_separator=input_separator,
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -47,26 +104,96 @@ class Feed:
         return [f"{self.name}: read as {self.shape.name}, without {quoted(unused)}."] if unused else []
 
     def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Generator[Row, None, None]:
-        for file in files or self.files:
+        shape = self.shape
+        leftovers = Leftovers(shape, self.source, self.data)
+        leftovers.check_first(self.head)
+        mark = shape.made.get("desirable") or next(iter(shape.optional.get("desirable", [])), None)
+        nested = [name for name in shape.fields if "." in name]
+        rejected = read = 0
+        for whole in self._read(notes, files or self.files):
+            try:
+                if late := leftovers.check(whole):
+                    self._note(f"{self.name}: read without {quoted(late)}, first seen in {whole.place}.", notes)
+                for row in _spread(whole, nested) if nested else (whole,):
+                    read += 1
+                    if isinstance(mark, str) and not _is_desirable(row, mark):
+                        rejected += 1
+                    else:
+                        yield row
+            except RowError as error:
+                raise UserError(f"{whole.place}: {error}") from None
+        if rejected == read:
+            raise UserError(f'{self.name}: "{mark}" is false in every row, which leaves nothing to train on.')
+        if rejected:
+            self._note(f'{self.name}: {rejected:,} of {read:,} rows are left out, since "{mark}" is false.', notes)
+
+    def _note(self, note: str, notes: list[str]) -> None:
+        """A stream has been summarized by the time that most of it is read."""
+        if not self.data.streaming:
+            notes.append(note)
+        elif note not in self._said:
+            self._said.add(note)
+            say(note)
+
+    def _read(self, notes: list[str], files: list[DataFile]) -> Generator[Row, None, None]:
+        for file in files:
             yield from file.rows(self.source, self._is_header, notes)
 
     def _is_header(self, names: list[str]) -> bool:
-        try:
-            return bool(detect_shape(names, self.source.format, self.source.columns))
-        except RowError:
-            return False
+        with suppress(RowError):
+            return bool(detect_shape(names, self.source, by_rarer_names=False))  # "q,a" may be a row.
+        return False
+
+    def _detect(self) -> Shape:
+        columns, stated = self.columns, stated_parts(self.source)
+        shape = detect_shape(columns, self.source)
+        chats = [name for name, value in columns.items() if is_chat(opened(value))]
+        if not shape and not stated and len(chats) == 1 and self.source.format in (None, "messages", "sharegpt"):
+            roles = {str(m.get("role", m.get("from"))) for m in opened(columns[chats[0]]) if isinstance(m, dict)}
+            if len(roles - {"system"}) > 1 and (
+                shape := detect_shape(columns, replace(self.source, columns={"messages": chats[0]}))
+            ):
+                shape = replace(shape, settled=bool(self.source.format))
+        problem = f"the columns {quoted(columns)} make no {self.source.format or 'known'} shape"
+        if shape:
+            for how in shape.made.values():
+                for name in names_in(how):
+                    if not any(_has(row, name) for row in self.head):
+                        raise unknown_name(name, how, list(columns))
+            texts = shape.parts_among(row.values for row in self.head).items()
+            odd = [
+                name
+                for part, name in texts
+                if part in ("prompt", "completion", "input", "text") and part not in stated
+                if isinstance(value := columns.get(name), list | dict)
+                and not is_chat(value)
+                and shape.name != "preference"
+            ]
+            if not odd:
+                return shape
+            problem = f"{quoted(odd)} holds a list or an object, where text is needed"
+        if columns.keys() >= {"role", "content"}:
+            raise RowError('each row is one message. Write each conversation as {"messages": [...]}.')
+        known = {part: names_in(how) if isinstance(how, Template) else how for part, how in stated.items()}
+        guess = guess_columns([row.values for row in self.head], known)
+        guess = {part: how for part, how in guess.items() if not isinstance(stated.get(part), Template)}
+        line = recipe_line(self.source, self.data, guess, columns)
+        raise RowError(f"{problem}. Say which holds what, by adding a line such as this to the recipe:\n  {line}")
 
 
-def _nested_rows(columns: dict[str, Any]) -> str | None:
-    """What to do about rows or messages that lie a level deeper or higher than any shape has them."""
-    if columns.keys() >= {"role", "content"}:
-        return 'each row is one message. Write each conversation as {"messages": [...]}.'
-    for name, value in columns.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            if value[0].keys() & {"role", "from"}:
-                line = json.dumps({"messages": name}, ensure_ascii=False)
-                return f'the columns {quoted(columns)} make no known shape. Add this to the recipe: "columns": {line}'
-            with suppress(RowError):
-                detect_shape(value[0], None, None)
-                return f"the rows are inside {quoted([name])}. Save that list alone, or as JSON Lines."
-    return None
+def _spread(row: Row, names: list[str]) -> Iterator[Row]:
+    rows = [row.values]
+    for name in names:
+        rows = [inner for values in rows for inner in cells.spread(values, name)]
+    return (row._replace(values=values, size=row.size // len(rows)) for values in rows)
+
+
+def _has(row: Row, name: str) -> bool:
+    return any(look_up(values, name) is not MISSING for values in cells.spread(row.values, name))
+
+
+def _is_desirable(row: Row, name: str) -> bool:
+    value = look_up(row.values, name)
+    if as_flag(value) is None and not is_blank(value):
+        raise RowError(f'"{name}" is {cells.as_json(value)[:60]}, but a mark is true or false, or 1 or 0.')
+    return as_flag(value) is not False

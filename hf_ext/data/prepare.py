@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tqdm import tqdm
 from hf_ext.data.cache import cache_root, cached_tokens, code_version, tokens_in_memory
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
+from hf_ext.data.prompting import in_common
 from hf_ext.data.read.choice import shown_name
 from hf_ext.data.read.sources import find_files
 from hf_ext.data.selection import Selection, check_enough_left, select, summarize, training_set
@@ -67,6 +69,8 @@ def prepare_data(
             and (feed.shape.name, data.train_on) != ("text", "all")
         ):
             notes.append(f"{feed.name}: train_on {data.train_on} does not apply to {feed.shape.name} rows.")
+        if not feed.shape.is_chat and data.system_prompt:
+            notes.append(f"{feed.name}: system_prompt does not apply to {feed.shape.name} rows.")
     processes = data.dataset_num_proc or (1 if data.streaming else default_processes())
     encoder = Encoder(tokenizer, max_length, data.train_on, processes, marks=data.streaming)
     settings = key_of(encoder.settings)
@@ -78,6 +82,9 @@ def prepare_data(
     training = [part for part in parts if not part.feed.for_eval]
 
     summary = summarize(parts, template, max_length, data.streaming, notes)
+    if shared := [part.tokens.findings.shared for part in training if part.tokens.findings.shared is not None]:
+        first = next(part.feed for part in training if part.feed.shape.is_chat)
+        summary = replace(summary, prompting=first.prompting(reduce(in_common, shared), encoder.separator))
     fingerprint = _fingerprint(parts, [[file.identity for file in feed.files] for feed in feeds], data, settings)
     if data.streaming:
         heads = [xxhash.xxh3_64_hexdigest(part.tokens.rows["mark"].tobytes()) for part in parts]
@@ -150,7 +157,7 @@ def _open(data: DataArguments, to_score: bool, cache_dir: str | None, root: Path
                 )
             except OSError as error:
                 raise UserError(f"Cannot read {error.filename or source.path}: {error.strerror}.") from None
-            feeds.append(Feed(name, source, files, for_eval))
+            feeds.append(Feed(name, source, files, for_eval, data))
     return feeds
 
 
@@ -174,7 +181,7 @@ def _tokenize(feed: Feed, data: DataArguments, encoder: Encoder, root: Path, set
     if data.streaming:
         return Selection(feed, tokens_in_memory(fill, special_ids))
     files = [(file.name, file.identity) for file in feed.files]
-    key = key_of(code_version(), settings, files, asdict(replace(feed.source, weight=1)))
+    key = key_of(code_version(), settings, files, asdict(replace(feed.source, weight=1)), feed.identity)
     try:
         return Selection(feed, cached_tokens(root / key, fill, special_ids))
     except OSError as error:

@@ -1,46 +1,21 @@
 """What a row's columns mean. Every instruction shape becomes a Conversation."""
 
-import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from hf_ext.data.conversation import Conversation, as_text, conversation_from, decoded, messages_from
+from hf_ext.data import cells
+from hf_ext.data.blocks import read_blocks, tools_from
+from hf_ext.data.cells import Template, as_text, decoded, is_blank, opened, plain, quoted
+from hf_ext.data.conversation import Conversation, Message, conversation_from, is_chat, messages_from, untrained
 from hf_ext.data.read.row import RowError
-from hf_ext.recipe.keys import did_you_mean
-from hf_ext.system.errors import UserError
 
-# The column names that each part of a row goes by. Any of them also names the part in `columns`.
-PARTS = {
-    "messages": ["messages", "conversations", "conversation"],
-    "prompt": ["prompt", "instruction", "question", "query", "problem"],
-    "completion": ["completion", "response", "output", "answer", "solution"],
-    "input": ["input", "context"],
-    "system": ["system", "system_prompt", "system_message"],
-    "history": ["history"],
-    "tools": ["tools", "functions"],
-    "text": ["text"],
-    "input_ids": ["input_ids"],
-    "labels": ["labels"],
-    "attention_mask": ["attention_mask"],
-    "loss_mask": ["loss_mask", "completion_mask", "assistant_masks"],
-}
-_PAIR_EXTRAS = ["input", "system", "history", "tools"]
-# Each shape's required parts under their usual names, and its optional parts; in the order of detection.
-SHAPES = {
-    "tokenized": ({"input_ids": "input_ids"}, ["labels", "attention_mask", "loss_mask"]),
-    "messages": ({"messages": "messages"}, ["system", "tools"]),
-    "sharegpt": ({"messages": "conversations"}, ["system", "tools"]),
-    "prompt_completion": ({"prompt": "prompt", "completion": "completion"}, _PAIR_EXTRAS),
-    "alpaca": ({"prompt": "instruction", "completion": "output"}, _PAIR_EXTRAS),
-    "dolly": ({"prompt": "instruction", "completion": "response"}, _PAIR_EXTRAS),
-    "orca": ({"prompt": "question", "completion": "response"}, _PAIR_EXTRAS),
-    "question_answer": ({"prompt": "question", "completion": "answer"}, _PAIR_EXTRAS),
-    "text": ({"text": "text"}, []),
-}
+ANSWERS = ("completion", "chosen")
+_TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 @dataclass(frozen=True)
@@ -49,41 +24,71 @@ class Tokenized:
     labels: np.ndarray
 
 
-def plain(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
-
-
 @dataclass(frozen=True)
 class Shape:
     name: str
     required: dict[str, str]  # part: column
     optional: dict[str, list[str]]  # part: the columns that may hold it
     named: frozenset[str]  # the columns as the recipe spells them, which settles a tie between spellings
+    made: dict[str, str | list[str] | Template]  # part: a nested name, a list of columns, or a template
+    settled: bool = False  # The recipe says what to use, so the rest may be left out.
+    as_line: str = ""  # the line of a recipe that would settle it as it is
+    system_prompt: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
     _found: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def is_chat(self) -> bool:
         return self.name not in ("text", "tokenized")
 
+    @property
+    def fields(self) -> list[str]:
+        """The names that the made parts are made from."""
+        return list(dict.fromkeys(name for how in self.made.values() for name in names_in(how)))
+
+    def has(self, part: str) -> bool:
+        return part in self.optional or part in self.made
+
     def parse(self, values: dict[str, Any], input_separator: str) -> Conversation | Tokenized | str:
-        names = tuple(values)
-        if (columns := self._found.get(names)) is None:
-            columns = self._locate(names)
-            if len(self._found) < 1000:
-                self._found[names] = columns
-        parts = {part: values[column] for part, column in columns.items()}
+        parts = {part: values[column] for part, column in self._locate(tuple(values)).items()}
+        for part, how in self.made.items():
+            if isinstance(how, Template):
+                parts[part] = how.fill(values)
+            elif isinstance(how, list):
+                parts[part] = cells.joined(values, how, part in ANSWERS)
+            else:
+                parts[part] = None if (value := cells.look_up(values, how)) is cells.MISSING else value
         if self.name == "text":
             return as_text(parts["text"], "the text")
         if self.name == "tokenized":
             return _tokenized(parts)
-        messages = messages_from(parts["messages"]) if "messages" in parts else _pair(parts, input_separator)
-        return conversation_from(messages, parts.get("system"), parts.get("tools"), self.name == "sharegpt")
+        if isinstance(request := parts.get("input"), dict) and "messages" in request:  # OpenAI's preference rows
+            parts = {**parts, **request, "input": None}
+        messages = self._messages(parts, input_separator)
+        if "chosen" in parts or "desirable" in parts:  # A preference is about the last answer alone.
+            messages = untrained(messages[:-1]) + messages[-1:]
+        if messages and not is_blank(parts.get("reasoning")):
+            messages[-1]["reasoning_content"] = cells.written(parts["reasoning"], False)
+        asked = [message for message in messages if message["role"] in ("user", "tool")]
+        if not any(m["content"].strip() for m in asked or messages if m["role"] != "assistant"):
+            messages = untrained(messages)  # An answer to nothing: the row is dropped.
+        return conversation_from(
+            self._with_system(messages, parts.get("system")),
+            self.settled,
+            tools=tools_from(parts["tools"], self.name == "sharegpt") if "tools" in parts else None,
+            template_kwargs=self.template_kwargs | _template_kwargs(parts.get("chat_template_kwargs")),
+        )
 
     def unused(self, names: Iterable[str]) -> list[str]:
+        names = list(names)
         wanted = {plain(column) for columns in (self.required.values(), *self.optional.values()) for column in columns}
-        return [name for name in names if name.strip() and plain(name) not in wanted]
+        used = {cells.column_of(names, name) for name in self.fields}
+        return [name for name in names if name.strip() and plain(name) not in wanted and name not in used]
 
     def _locate(self, names: tuple[str, ...]) -> dict[str, str]:
+        """The column of each part that a row with these names has."""
+        if (columns := self._found.get(names)) is not None:
+            return columns
         columns = {}
         for part, wanted in [*((part, [column]) for part, column in self.required.items()), *self.optional.items()]:
             found = [name for name in names if plain(name) in map(plain, wanted)]
@@ -94,103 +99,85 @@ class Shape:
                 columns[part] = found[0]
             elif part in self.required:
                 raise RowError(f'the row has no "{wanted[0]}", which {self.name} rows need. It has {quoted(names)}.')
+        if len(self._found) < 1000:
+            self._found[names] = columns
         return columns
 
+    def parts_among(self, rows: Iterable[dict[str, Any]]) -> dict[str, str]:
+        """The column of each part that any of these rows has. A faulty row is reported when it is encoded."""
+        parts: dict[str, str] = {}
+        for names in dict.fromkeys(map(tuple, rows)):
+            with suppress(RowError):
+                parts = self._locate(names) | parts
+        return self.required | parts
 
-def detect_shape(names: Iterable[str], format: str | None, columns: dict[str, Any] | None) -> Shape:
-    """The shape that these column names make, given what the recipe says."""
-    names = list(names)
-    stated = {_part_named(part): column for part, column in (columns or {}).items()}
-    given = {part: column for part, column in stated.items() if column is not None}
-    left_out = stated.keys() - given.keys()
-    present = {plain(name) for name in names}
-    for column in given.values():
-        if plain(column) not in present:
-            raise RowError(f'"columns" names "{column}", but the columns here are {quoted(names)}.')
-    free = present - {plain(column) for column in given.values()}
-    fitting = [name for name in ([format] if format else SHAPES) if set(given) <= {*SHAPES[name][0], *SHAPES[name][1]}]
-    fitting = [name for name in fitting if left_out.isdisjoint(SHAPES[name][0])]
-    if not fitting:
-        raise UserError(f'"columns" has {quoted(stated)}, which are not the parts of {format or "any one"} shape.')
-
-    def build(name: str, by_any_name: bool) -> Shape | None:
-        required = {}
-        for part, usual in SHAPES[name][0].items():
-            found = [column for column in (PARTS[part] if by_any_name else [usual]) if column in free]
-            if by_any_name and part == "prompt" and not found and "input" in free:
-                found = ["input"]
-            if part not in given and len(found) != 1:
-                return None
-            required[part] = given.get(part) or found[0]
-        taken = {plain(column) for column in [*required.values(), *given.values()]}
-        optional = {
-            part: [given[part]] if part in given else [column for column in PARTS[part] if column not in taken]
-            for part in SHAPES[name][1]
-            if part not in left_out
-        }
-        return Shape(name, required, optional, frozenset(given.values()))
-
-    # Instruction sets often carry a rendered "text" column too, so text is the last resort.
-    attempts = [(name, by_any_name) for by_any_name in (False, True) for name in fitting]
-    for name, by_any_name in sorted(attempts, key=lambda attempt: attempt[0] == "text"):
-        if shape := build(name, by_any_name):
-            return shape
-    raise RowError(
-        f"the columns {quoted(names)} make no {format or 'known'} shape. Say which holds what, by adding a line "
-        f'such as this to the recipe: "columns": {json.dumps(_suggestion(names, format), ensure_ascii=False)}'
-    )
-
-
-def _part_named(name: str) -> str:
-    for part, spellings in PARTS.items():
-        if plain(name) in spellings:
-            return part
-    hint = did_you_mean(plain(name), [word for words in PARTS.values() for word in words])
-    raise UserError(f'"columns" has the key "{name}".{hint} Its keys are parts of a row: {", ".join(PARTS)}.')
-
-
-def _suggestion(names: list[str], format: str | None) -> dict[str, str]:
-    left = [name.strip() for name in names if name.strip()]
-    suggestion = {}
-    for part in SHAPES[format or ("text" if len(left) == 1 else "prompt_completion")][0]:
-        likely = [name for name in left if any(word in plain(name) for word in PARTS[part])]
-        suggestion[part] = (likely or left or ["COLUMN"])[0]
-        left = [name for name in left if name != suggestion[part]]
-    return suggestion
-
-
-def quoted(names: Iterable[str]) -> str:
-    shown = ", ".join(json.dumps(name.strip()[:60], ensure_ascii=False) for name in list(names)[:30])
-    return shown.encode(errors="replace").decode() or "none"
-
-
-def _pair(parts: dict[str, Any], input_separator: str) -> list[dict[str, Any]]:
-    def turns(part: str, role: str) -> list[dict[str, Any]]:
-        value, extra = parts[part], as_text(parts.get("input"), "the input") if role == "user" else ""
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            if extra.strip():
+    def _messages(self, parts: dict[str, Any], input_separator: str) -> list[Message]:
+        if self.name != "preference" and "messages" in parts:
+            return messages_from(parts["messages"])
+        chosen = parts.get("chosen")
+        if isinstance(chosen, str) and not parts.get("prompt") and _TRANSCRIPT.match(chosen):  # Anthropic's HH
+            _, *said = _TRANSCRIPT.split(chosen)
+            return messages_from([{"role": r, "content": text} for r, text in zip(said[::2], said[1::2], strict=True)])
+        answer = self._turns("chosen" if "chosen" in parts else "completion", parts, "assistant")
+        if "chosen" in parts and answer[0]["role"] != "assistant":  # It repeats the prompt.
+            return answer
+        if "messages" in parts:
+            return messages_from(parts["messages"]) + answer
+        prompt = self._turns("prompt", parts, "user")
+        if (extra := self._text("input", parts)).strip():
+            if is_chat(parts.get("prompt")):
                 raise RowError(
                     "the prompt is a list of messages, which leaves the input no place. "
                     'Put it in a message, or leave it out with "columns": {"input": null}.'
                 )
-            return messages_from(value)
-        text = as_text(value, f"the {part}")
-        if extra.strip():
-            text = text + input_separator + extra if text else extra
-        return [{"role": role, "content": text}]
+            text = prompt[0]["content"]
+            prompt[0]["content"] = text + input_separator + extra if text else extra
+        if prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():
+            answer = untrained(answer)
+        return _history(parts.get("history")) + untrained(prompt) + answer
 
-    history = decoded(parts.get("history") or [], "the history")
+    def _turns(self, part: str, parts: dict[str, Any], role: str) -> list[Message]:
+        value = opened(parts.get(part)) if self.name == "preference" else parts.get(part)
+        if not isinstance(value, str) and is_chat(value):
+            return messages_from(value if isinstance(value, list) else [value])
+        return [{"role": role, "content": self._text(part, parts)}]
+
+    def _text(self, part: str, parts: dict[str, Any]) -> str:
+        """A list or an object is taken only from a column that the recipe names."""
+        if part in self.made or self.required.get(part, self.optional.get(part, [""])[0]) in self.named:
+            return cells.written(parts.get(part), part in ANSWERS)
+        return as_text(parts.get(part), f"the {part}")
+
+    def _with_system(self, messages: list[Message], own: Any) -> list[Message]:
+        text = read_blocks(own, "the system prompt").text if own is not None else ""
+        if self.system_prompt and not text.strip():
+            messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
+            text = "" if messages and messages[0]["role"] == "system" else self.system_prompt
+        system = [{"role": "system", "content": text}]
+        return system + messages if text.strip() and messages and messages[:1] != system else messages
+
+
+def names_in(how: str | list[str] | Template) -> list[str]:
+    return how.names if isinstance(how, Template) else how if isinstance(how, list) else [how]
+
+
+def _history(value: Any) -> list[Message]:
+    history = decoded(value or [], "the history")
+    if is_chat(history):
+        return messages_from(history)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("the history must be a list of [question, answer] pairs.")
-    earlier = [
+    return [
         {"role": role, "content": as_text(text, "the history")}
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in turns("prompt", "user")]
-    if not any(message.get("content", "").strip() for message in prompt) and not parts.get("system"):
-        return []  # An answer to nothing: the row is dropped.
-    return earlier + prompt + turns("completion", "assistant")
+
+
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    if not isinstance(value := decoded(value or {}, '"chat_template_kwargs"'), dict):
+        raise RowError('"chat_template_kwargs" must be an object, such as {"enable_thinking": false}.')
+    return {name: entry for name, entry in value.items() if entry is not None}
 
 
 def _tokenized(parts: dict[str, Any]) -> Tokenized:

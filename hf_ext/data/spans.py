@@ -6,6 +6,7 @@ Nothing is searched for, so text that repeats or that looks like the template's 
 """
 
 import bisect
+import inspect
 import json
 import os
 import re
@@ -21,13 +22,6 @@ from hf_ext.system.errors import UserError
 
 # Text that no data holds: an answer to look for, and the place of a message in a layout.
 PROBE, SLOT = "zq7c1e9fy", "zq7c1e9fs"
-OTHER_TEMPLATE = 'Set "chat_template" to a template that can, or change the row.'
-ADVICE = {
-    "tool": 'Set "chat_template" to a template that can, such as qwen2_5.',
-    "reasoning": 'Set "chat_template" to a template that can, such as qwen3, or remove the reasoning.',
-    "system": 'Move its text to the start of the first user message, or set "chat_template" to a template that '
-    "does that: gemma3 for a Gemma, mistral for a Mistral.",
-}
 Tools = list[dict[str, Any]] | None
 
 
@@ -39,21 +33,27 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self._headers: dict[str, int] = {}
+    def __init__(self, tokenizer: Any, kwargs: dict[str, Any] | None = None) -> None:
+        self.tokenizer, self.kwargs = tokenizer, kwargs or {}
+        for name in self.kwargs.keys() - {"documents"}:
+            if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
+                raise UserError(f'chat_template_kwargs has "{name}", which is no variable of a template. Remove it.')
+        self._headers: dict[tuple, int] = {}
         self._layout = lru_cache(maxsize=1000)(self._find_layout)
         odd = [token for token in tokenizer.all_special_tokens if not re.fullmatch(r"<[^<>\s]+>", token)]
-        self._tag = re.compile("|".join([r"<[^<>\s]+>", r"\[/?[A-Z_]{3,}\]", *map(re.escape, odd)]))
+        self.tag = re.compile("|".join([r"<[^<>\s]+>", r"\[/?[A-Z_]{3,}\]", *map(re.escape, odd)]))
         question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": PROBE}
         try:
             self.ends = self._find_ends([question, answer], [question, answer], None)
         except RowError as error:
-            raise UserError(f"With a plain question and answer, {error}") from None
+            raise UserError(
+                f'With a plain question and answer, {error} Set "chat_template" to a template that can, such as '
+                'glm4moe_training for a GLM, or else add this line to the recipe:\n  "chat_template": "chatml"'
+            ) from None
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.tools and not self._shows_tools:
-            raise RowError(f"the chat template cannot show the row's tools. {ADVICE['tool']}")
+            raise RowError("the chat template cannot show the row's tools.")
         try:
             messages, text = self._render_calls(conversation.messages, conversation.tools)
         except RowError:
@@ -106,11 +106,14 @@ class Renderer:
         for index in conversation.answers:
             begin, last = found[index][0], found[index][-1]
             if last - begin + 1 != len(found[index]):
-                raise RowError(f"the chat template cannot keep message {index + 1} in one piece. {OTHER_TEMPLATE}")
+                raise RowError(f"the chat template cannot keep message {index + 1} in one piece.")
             gap = everywhere[bisect.bisect_left(everywhere, bounds[begin], 1) - 1]
-            start = gap + self._header(text[gap : bounds[begin]], marked.messages[:index], conversation.tools)
+            start = gap + self._header(text, gap, bounds[begin], marked.messages[:index], conversation, removed > 0)
             end, stop = self._end(text, bounds[last], bounds[last + 1], messages[index])
-            spans.append((start, end))
+            if stretches := conversation.stretches.get(index):
+                spans += _partly(text, start, end, messages[index].get("content", ""), stretches)
+            else:
+                spans.append((start, end))
             if stop and (index == len(messages) - 1 or "tool_calls" in messages[index] or len(self.ends) == 1):
                 stops.add(stop)
         return Rendered(text, spans, stops, removed)
@@ -120,10 +123,10 @@ class Renderer:
         messages = [{**m, "thinking": m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.kwargs
             )
         except Exception as error:  # A template is a program, and fails in any way that Python can.
-            raise RowError(f"the chat template cannot render the conversation ({error}). {OTHER_TEMPLATE}") from None
+            raise RowError(f"the chat template cannot render the conversation ({error}).") from None
 
     def _render_calls(self, messages: list[Message], tools: Tools) -> tuple[list[Message], str]:
         """Templates disagree on how a tool call is written, so each spelling is tried."""
@@ -151,20 +154,29 @@ class Renderer:
                     position += len(before)
                     positions.append((int(number), position))
                 return marked, positions
-        raise RowError(f"the chat template rewrites the text, and cannot show where the answers are. {OTHER_TEMPLATE}")
+        raise RowError("the chat template rewrites the text, and cannot show where the answers are.")
 
-    def _header(self, gap: str, before: list[Message], tools: Tools) -> int:
-        """How much of the text before an answer the model is given when it is asked for that answer."""
+    def _header(self, text: str, start: int, end: int, before: list[Message], row: Conversation, thinned: bool) -> int:
+        """How much of the text between two messages the model is given when it is asked for the second.
+
+        All that it is given must be there. With `thinned`, the template has taken reasoning out of earlier turns.
+        """
+        gap, tools = text[start:end], row.tools
         if not before:
             return len(gap)
-        if (length := self._headers.get(gap)) is None:
+        system = hash(before[0]["content"]) if before[0]["role"] == "system" else None  # It may hold a switch.
+        case = (gap, system, bool(tools), thinned, min(len(before), 4), min(len(row.messages) - len(before), 4))
+        if (length := self._headers.get(case)) is None:
             prompt = self._apply(before, tools, prompt=True)
+            tail = MARKER.split(prompt)[-1]
             if prompt == self._apply(before, tools):  # No generation prompt: the header is all before a plain answer.
                 prompt = self._apply([*before, {"role": "assistant", "content": PROBE}], tools)
-                prompt = prompt.partition(PROBE)[0]
-            length = len(_shared_start(gap, MARKER.split(prompt)[-1]))
+                tail = MARKER.split(prompt.partition(PROBE)[0])[-1]
+            elif not (text.startswith(tail, start) if thinned else text.startswith(MARKER.sub("", prompt))):
+                raise _other_prompt(len(before), *((tail, gap) if thinned else (MARKER.sub("", prompt), text[:end])))
+            length = len(_shared_start(gap, tail))
             if len(self._headers) < 10_000 and len(gap) < 1000:
-                self._headers[gap] = length
+                self._headers[case] = length
         return length
 
     def _end(self, text: str, start: int, limit: int, message: Message) -> tuple[int, str | None]:
@@ -172,11 +184,11 @@ class Renderer:
         calls = message.get("tool_calls")
         ends = self._call_ends if calls else self.ends
         arguments = json.dumps(calls[-1]["function"]["arguments"], ensure_ascii=False, default=str) if calls else ""
-        matches = [match for match in self._tag.finditer(text, start, limit) if match[0] in ends]
+        matches = [match for match in self.tag.finditer(text, start, limit) if match[0] in ends]
         if matches := matches[sum(map(arguments.count, ends)) :]:
             return matches[0].end(), matches[0][0]
         if calls or limit == len(text):
-            raise RowError(f"the chat template cannot end this answer with {' or '.join(ends)}. {OTHER_TEMPLATE}")
+            raise RowError(f"the chat template cannot end this answer with {' or '.join(ends)}.")
         return start, None  # The template runs this answer into the next message.
 
     def _find_ends(self, turn: list[Message], following: list[Message], tools: Tools) -> list[str]:
@@ -184,9 +196,9 @@ class Renderer:
         _, shown, final = self._render_calls(turn, tools)[1].partition(PROBE)
         if not shown:
             what = "a tool call's arguments" if tools else "the answer"
-            raise RowError(f"the chat template cannot show {what}. {OTHER_TEMPLATE}")
+            raise RowError(f"the chat template cannot show {what}.")
         inner = self._render_calls(turn + following, tools)[1].partition(PROBE)[2]
-        shared = self._tag.findall(_shared_start(final, inner))
+        shared = self.tag.findall(_shared_start(final, inner))
         if tools:
             return self.ends if any(end in final for end in self.ends) or not shared else shared[-1:]
         if self.tokenizer.eos_token in shared:
@@ -195,12 +207,12 @@ class Renderer:
             # Some templates end every conversation with the next answer's header.
             always_prompts = self._apply(turn, tools, prompt=True) == self._apply(turn, tools)
             return [shared[0 if always_prompts else -1]]
-        if not (closing := self._tag.search(final)):
+        if not (closing := self.tag.search(final)):
             raise RowError(
-                "the chat template writes no end-of-turn token, so the model would never learn to stop. "
-                'Set "chat_template" to chatml, or to a file with {{ eos_token }} after each answer.'
+                "the chat template cannot end an answer with a token, such as {{ eos_token }}, so the model would "
+                "never learn to stop."
             )
-        return list(dict.fromkeys(match[0] for match in (closing, self._tag.match(inner)) if match))
+        return list(dict.fromkeys(match[0] for match in (closing, self.tag.match(inner)) if match))
 
     @cached_property
     def _call_ends(self) -> list[str]:
@@ -208,6 +220,11 @@ class Renderer:
         call = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
         result = {"role": "tool", "name": "probe_tool", "tool_call_id": "call00001", "content": "R"}
         return self._find_ends([{"role": "user", "content": "Q"}, call], [result], _PROBE_TOOLS)
+
+    @cached_property
+    def shows_reasoning(self) -> bool:
+        answer = {"role": "assistant", "content": "A", "reasoning_content": PROBE}
+        return PROBE in self._apply([{"role": "user", "content": "Q"}, answer], None)
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -222,8 +239,28 @@ _PROBE_TOOLS = [
 
 def _left_out(messages: list[Message], index: int, part: str) -> RowError:
     role = messages[index]["role"]
-    advice = ADVICE.get({"text": role, "tool call": "tool"}.get(part, part), OTHER_TEMPLATE)
-    return RowError(f"the chat template cannot show the {part} of message {index + 1} ({role}). {advice}")
+    return RowError(f"the chat template cannot show the {part} of message {index + 1} ({role}).")
+
+
+def _other_prompt(index: int, generated: str, trained: str) -> RowError:
+    same = len(_shared_start(generated, trained))
+    given, instead = (json.dumps(text[same : same + 40], ensure_ascii=False) for text in (generated, trained))
+    return RowError(
+        f"the chat template cannot put message {index + 1} after the prompt that generation gets: "
+        f"where that has {given}, training would have {instead}."
+    )
+
+
+def _partly(text: str, start: int, end: int, content: str, stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The spans of some stretches of an answer's content, and of its end of turn."""
+    if (first := text.rfind(content.strip(), start, end)) < 0:
+        raise RowError("the chat template cannot keep an answer as it is written, which its train_detail needs.")
+    last, zero = first + len(content.strip()), first - content.index(content.strip())
+    spans, at = [], first
+    for begin, stop in stretches:
+        if (begin := max(at, zero + begin)) < (stop := min(last, zero + stop)):
+            spans.append((start if begin == first else begin, at := stop))
+    return [*spans, (last, end)] if last < end else spans
 
 
 def _is_plain(message: Message) -> bool:

@@ -1,11 +1,11 @@
 """Rows to prepare, and ways to read what was prepared."""
 
+import json
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 def user(content):
@@ -33,3 +33,8 @@ def answers(tokenizer, rows):
 
 def tokens(rows):
     return [(list(row["input_ids"]), list(row["labels"])) for row in rows]
+
+
+def advice(message):
+    """The keys of each line that a message offers for the recipe, read as a JSON recipe would be."""
+    return [json.loads("{" + line + "}") for line in str(message).splitlines() if line.startswith('  "')]

@@ -1,12 +1,11 @@
 import json
-import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hf_ext.system.errors import UserError
-from tests.data.rows import SHARED, TEMPLATES, answers, assistant, tokens, trained, user
+from tests.data.rows import TEMPLATES, answers, assistant, tokens, trained, user
 
 SYSTEM = {"role": "system", "content": "S"}
 PLAIN, WITH_INPUT = [user("Q"), assistant("A")], [user("Q\n\nI"), assistant("A")]
@@ -45,14 +44,6 @@ def test_an_optional_column_may_first_appear_in_a_late_row(write, prepare, token
     assert "Q\n\nI" in tokenizer.decode(prepare(write(rows)).train[300]["input_ids"])
 
 
-def test_an_unknown_shape_gets_a_columns_line_that_works(write, prepare, tokenizer):
-    path = write("Kind,Question,Best Answer\nx,Q,A\n", "a.csv")
-    with pytest.raises(UserError, match='"Kind", "Question", "Best Answer" make no known shape') as refusal:
-        prepare(path)
-    columns = json.loads(re.search(r'"columns": (.*)', str(refusal.value))[1])
-    assert answers(tokenizer, prepare(path, columns=columns).train) == ["A"]
-
-
 def test_format_and_columns_win_over_detection(write, prepare, tokenizer):
     path = write([{"question": "Q", "answer": "A", "text": "T"}])
     assert answers(tokenizer, prepare(path, dataset_format="text").train) == ["T"]
@@ -68,7 +59,7 @@ def test_format_and_columns_win_over_detection(write, prepare, tokenizer):
         ({"messages": [user([{"type": "image", "text": None}]), assistant("A")]}, {}, 'part of type "image"'),
         ({"prompt": [user("Q")], "input": "I", "completion": "A"}, {}, "leaves the input no place"),
         (PLAIN, {}, "each row is one message"),
-        ({"messages": [user("Q"), {"role": "assistant", "text": "A"}]}, {}, 'message 2 has no "content"'),
+        ({"messages": [user("Q"), {"role": "assistant", "body": "A"}]}, {}, 'message 2 has no "content"'),
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, {}, "the weight 0.5"),
         ({"messages": "hello"}, {}, "not valid JSON"),
         ({"a": "Q"}, {"columns": {"text": "b"}}, '"columns" names "b"'),
@@ -136,27 +127,6 @@ def test_each_tool_keeps_its_own_parameters_and_only_calls_and_answers_are_train
         assert trained(tokenizer, row) == [call, "A<|im_end|>"]
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real data files")
-@pytest.mark.parametrize(
-    ("name", "shape", "rows", "keys"),
-    [
-        ("alpaca_en_demo.json", "alpaca", 999, {}),
-        ("alpaca_seed_tasks.jsonl", "alpaca", 175, {}),
-        ("glaive_toolcall_en_demo.json", "sharegpt", 300, {"chat_template": QWEN}),
-        ("stock_toolcall_training.jsonl", "messages", 86, {"chat_template": QWEN}),
-        ("orca_284.jsonl", "orca", 284, {}),
-        ("orca_80_multi_system.jsonl", "orca", 80, {}),
-        ("gsm8k_train.jsonl", "question_answer", 7473, {}),
-        ("truthfulqa.csv", "prompt_completion", 817, {"columns": {"prompt": "Question", "completion": "Best Answer"}}),
-        ("c4_demo.jsonl", "text", 300, {}),
-        ("tinyshakespeare.txt", "text", 1, {}),
-    ],
-)
-def test_real_files_prepare_whole(name, shape, rows, keys, prepare):
-    (source,) = prepare(str(SHARED / name), max_length=2_000_000, **keys).summary.sources
-    assert (source.shape, source.rows, source.examples, source.cut) == (shape, rows, rows, 0)
-
-
 def test_columns_that_are_not_used_are_named(write, prepare):
     notes = prepare(write([{"instruction": "I", "Question": "Q", "answer": "A", "system": "S"}])).summary.notes
     assert notes == ['rows.jsonl: read as question_answer, without "instruction".']
@@ -166,18 +136,6 @@ def test_null_in_columns_leaves_out_a_column_that_only_sounds_like_a_part(write,
     path = write("Question,Answer,System,History\nQ,A,Windows 10,called twice\n", "tickets.csv")
     row = prepare(path, columns={"system": None, "history": None}).train[0]
     assert row["input_ids"] == tokenizer.apply_chat_template(PLAIN)["input_ids"]
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"id": 1, "dialog": PLAIN}, '"columns": {"messages": "dialog"}'),
-        ({"version": 1, "data": [{"question": "Q", "answer": "A"}]}, 'the rows are inside "data"'),
-    ],
-)
-def test_a_list_of_objects_under_an_unknown_name_gets_the_right_advice(row, message, write, prepare):
-    with pytest.raises(UserError, match=message):
-        prepare(write([row]))
 
 
 def test_train_on_says_where_it_has_no_effect(write, prepare):

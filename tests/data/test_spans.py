@@ -10,7 +10,7 @@ from hf_ext.data.conversation import conversation_from, messages_from
 from hf_ext.data.read.row import RowError
 from hf_ext.data.spans import Renderer
 from hf_ext.system.errors import UserError
-from tests.data.rows import TEMPLATES, assistant, trained, user
+from tests.data.rows import TEMPLATES, advice, assistant, trained, user
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 # GLM writes nothing after its last answer, and the others take images and so want content in parts.
@@ -45,7 +45,7 @@ def with_template(tokenizer, name):
 
 
 def render(renderer, messages, tools=None):
-    rendered = renderer.render(conversation_from(messages_from(messages), None, tools, False))
+    rendered = renderer.render(conversation_from(messages_from(messages), tools=tools))
     return rendered, [rendered.text[start:end] for start, end in rendered.spans]
 
 
@@ -70,15 +70,19 @@ def test_every_template_gives_the_right_spans_or_a_refusal(name, tokenizer):
         return
     renderer = Renderer(tokenizer)
     chat = [user("QUESTION1"), assistant("ANSWER1"), user("QUESTION2"), assistant("ANSWER2")]
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    prompts = [tokenizer.apply_chat_template(chat[:n], add_generation_prompt=True, tokenize=False) for n in (1, 3)]
+    if not all(map(text.startswith, prompts)):
+        with pytest.raises(RowError, match="after the prompt that generation gets"):
+            render(renderer, chat)
+        return
     rendered, spans = render(renderer, chat)
-    assert rendered.text == tokenizer.apply_chat_template(chat, tokenize=False)
+    assert rendered.text == text
+    # The space after Mistral's header joins the answer's first token.
+    assert [text[:start].rstrip(" ") for start, _ in rendered.spans] == [prompt.rstrip(" ") for prompt in prompts]
     for number, span in enumerate(spans, 1):
         assert re.fullmatch(rf"[^A-Z]*ANSWER{number}\s*(<[^<>]+>)+", span)
         assert not re.search(r"assistant|model\n", span.partition("ANSWER")[0])
-    # What is left out of a first answer's span is just what the model is given when it is asked.
-    first, _ = render(renderer, chat[:2])
-    prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, tokenize=False)
-    assert prompt.startswith(first.text[: first.spans[0][0]].rstrip())
     if re.search(r"{%-? *generation", tokenizer.chat_template):  # TRL's own marks, where it has them.
         theirs = tokenizer.apply_chat_template(chat, return_assistant_tokens_mask=True)
         marked = tokenizer.decode([i for i, on in zip(theirs.input_ids, theirs.assistant_masks, strict=True) if on])
@@ -89,7 +93,9 @@ def test_every_template_gives_the_right_spans_or_a_refusal(name, tokenizer):
         rendered, (span,) = render(renderer, reasoned)
         assert rendered.text.count("REASON") == span.count("REASON") == 1 and "QUESTION" not in span
     except RowError:
-        assert "REASON" not in tokenizer.apply_chat_template(reasoned, tokenize=False)
+        text = tokenizer.apply_chat_template(reasoned, tokenize=False)
+        prompt = tokenizer.apply_chat_template(reasoned[:1], add_generation_prompt=True, tokenize=False)
+        assert "REASON" not in text or not text.startswith(prompt)
 
     result = {"role": "tool", "name": "look_up", "tool_call_id": "1", "content": "RESULT"}
     calling = [user("QUESTION"), assistant(None, tool_calls=[CALL]), result, assistant("ANSWER")]
@@ -195,8 +201,9 @@ def test_what_a_template_would_leave_out_is_an_error(name, messages, lost, token
 def test_a_refused_system_message_names_a_template_that_shows_it(name, advised, tokenizer, write, prepare):
     with_template(tokenizer, name)
     path = write([{"system_prompt": "SYSTEM", "question": "Q", "response": "A"}])
-    with pytest.raises(UserError, match=rf"line 1: .* message 1 \(system\). Move its text .* {advised} for a"):
+    with pytest.raises(UserError, match=r"line 1: .* message 1 \(system\)") as refusal:
         prepare(path)
+    assert advice(refusal.value) == [{"chat_template": advised}]
     row = prepare(path, chat_template=advised).train[0]
     assert "SYSTEM\n\nQ" in tokenizer.decode(row["input_ids"])
     assert [run.strip() for run in trained(tokenizer, row)] == ["A<end_of_turn>" if name == "gemma" else "A</s>"]
@@ -215,7 +222,7 @@ def test_a_system_message_is_not_blamed_for_another_fault_nor_missed_when_it_is_
 )
 def test_a_refused_call_or_reasoning_names_a_template_that_shows_it(answer, advised, shown, tokenizer, write, prepare):
     path = write([{"messages": [user("Q"), answer]}])
-    with pytest.raises(UserError, match=f"such as {advised}"):
+    with pytest.raises(UserError, match=f'"chat_template": "{advised}"'):
         prepare(path)
     assert shown in trained(tokenizer, prepare(path, chat_template=advised).train[0])[0]
 
