@@ -6,13 +6,29 @@ from typing import TYPE_CHECKING, Any
 from hf_ext.system.kernel_caches import bound_kernel_caches
 
 if TYPE_CHECKING:
+    from hf_ext.api import Run, load, train
     from hf_ext.recipe.fields import DataArguments, ModelArguments
+    from hf_ext.system.errors import RunError, UserError
     from hf_ext.trainer import Trainer, TrainingArguments
     from hf_ext.trainer.sft import SFTConfig, SFTTrainer
 
-__all__ = ["DataArguments", "ModelArguments", "SFTConfig", "SFTTrainer", "Trainer", "TrainingArguments"]
+__all__ = [
+    "Run",
+    "RunError",
+    "UserError",
+    "load",
+    "train",
+    "DataArguments",
+    "ModelArguments",
+    "SFTConfig",
+    "SFTTrainer",
+    "Trainer",
+    "TrainingArguments",
+]
 
 _HOMES = {
+    **dict.fromkeys(["Run", "load", "train"], "api"),
+    **dict.fromkeys(["RunError", "UserError"], "system.errors"),
     "DataArguments": "recipe.fields",
     "ModelArguments": "recipe.fields",
     "SFTConfig": "trainer.sft",

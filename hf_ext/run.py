@@ -53,7 +53,7 @@ def _launch(argv: list[str], signals: Signals, ending: Ending) -> int:
         return status
     if is_launched() and ending.ranks > 1:
         ending.listen()
-    with quiet_libraries(verbose=recipe.training.get("log_level", "passive") in ("debug", "info", "warning")):
+    with quiet_libraries(recipe.training.get("log_level")):
         run(recipe, signals, ending)
     return ending.succeed()
 

@@ -30,7 +30,7 @@ PRIVATE = {
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
         ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
         ops.mkldnn._reorder_linear_weight ops.mkldnn._is_mkldnn_bf16_supported
-        distributed.fsdp.FSDPModule._get_fsdp_state
+        distributed.fsdp.FSDPModule._get_fsdp_state distributed.distributed_c10d._abort_process_group
         nn.modules.module._global_forward_hooks nn.modules.module._global_forward_pre_hooks""",
     "compiled": "_orig_mod",
     "dataset": "_indices",
@@ -60,9 +60,13 @@ def exists(owner, path):
 
 def test_private_names_that_are_no_attributes_still_exist():
     from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
+    from torch._inductor import async_compile
     from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
+    assert accelerate.PartialState._shared_state is not accelerate.state.AcceleratorState._shared_state
+    assert hasattr(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref")
+    assert hasattr(async_compile, "shutdown_compile_workers")
     assert "_activate_lora" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper.forward)
     assert "_original_forward" in inspect.getsource(accelerate.Accelerator.prepare_model)
     assert "original_nested" in inspect.getsource(_convert_weight_packed_for_cpu_inverse)

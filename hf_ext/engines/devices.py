@@ -1,11 +1,13 @@
 """This process's device, and the process group."""
 
 import io
+import itertools
 import os
 import platform
+import sys
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,11 @@ import torch.distributed as dist
 from hf_ext.engines.relaunch import refuse_lone_ranks
 from hf_ext.engines.zero import deepspeed_file
 from hf_ext.system.errors import UserError
-from hf_ext.system.launcher import is_launched
+from hf_ext.system.launcher import is_launched, own_rank, rank_count
 from hf_ext.system.network import LONGEST_PREPARATION, meeting_store, name_gloo_interface
-from hf_ext.system.ranks import gather
+from hf_ext.system.ranks import end_group, gather
+
+_groups = itertools.count()  # A script may train twice, and its second group must not find the keys of the first.
 
 
 def find_device(training: Mapping[str, Any]) -> torch.device:
@@ -50,7 +54,7 @@ def join_ranks(training: Mapping[str, Any]) -> None:
         if training.get("fsdp") and backend != "gloo":
             # FSDP's offloaded shards and full state dicts are CPU tensors.
             backend = f"{device.type}:{backend},cpu:gloo"
-    store, rank, ranks = meeting_store(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store, rank, ranks = dist.PrefixStore(f"group{next(_groups)}", meeting_store()), own_rank(), rank_count()
     store.set(f"prepared/{rank}", "yes")
     store.wait([f"prepared/{other}" for other in range(ranks)], LONGEST_PREPARATION)
     timeout = timedelta(seconds=training.get("ddp_timeout", 1800))
@@ -64,6 +68,25 @@ def leave_ranks() -> None:
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+
+
+@contextmanager
+def borrowed_ranks() -> Iterator[None]:
+    """In a user's process: a group of theirs is used and stays, and one that the block starts ends with it."""
+    theirs, orderly = dist.is_initialized(), False
+    if theirs and (dist.get_rank(), dist.get_world_size()) != (own_rank(), rank_count()):
+        raise UserError(
+            "RANK and WORLD_SIZE do not describe this process group. Start the script with torchrun, or set those "
+            "two, LOCAL_RANK, MASTER_ADDR and MASTER_PORT."
+        )
+    try:
+        yield
+        orderly = True
+    finally:
+        if dist.is_initialized() and not theirs:
+            end_group(orderly)
+            if groups := sys.modules.get("deepspeed.utils.groups"):
+                vars(groups)["_WORLD_GROUP"] = None  # Its copy of the group that has ended.
 
 
 def adapt_to_launcher(args: Any) -> None:

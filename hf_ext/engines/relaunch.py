@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from hf_ext.recipe.fields import Recipe
+from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import OWN_LAUNCHER, is_launched
 
@@ -36,12 +37,22 @@ def refuse_lone_ranks() -> None:
 def relaunch_if_needed(recipe: Recipe, argv: Sequence[str]) -> int | None:
     """With several GPUs and no launcher, run `argv` on each and return the exit status. Otherwise return None."""
     refuse_lone_ranks()
-    if is_launched() or recipe.training.get("use_cpu") or (gpus := torch.cuda.device_count()) < 2:
+    if (gpus := _gpus_without_ranks(recipe)) < 2:
         return None
     if "WORLD_SIZE" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ:
         # One process was asked for, as by `accelerate launch --num_processes 1`. Only a rank keeps to one GPU.
         gpus = 1
     return launch([sys.executable, "-m", "hf_ext.run", *argv], gpus)
+
+
+def say_if_gpus_are_idle(recipe: Recipe) -> None:
+    """For a user's process, which cannot be started again."""
+    if (gpus := _gpus_without_ranks(recipe)) > 1:
+        say(f"Training on the first of {gpus} GPUs. To use all, run a script with: torchrun --nproc_per_node {gpus}")
+
+
+def _gpus_without_ranks(recipe: Recipe) -> int:
+    return 0 if is_launched() or recipe.training.get("use_cpu") else torch.cuda.device_count()
 
 
 def launch(command: Sequence[str], processes: int) -> int:

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,14 @@ from filelock import FileLock, Timeout
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import commit_staged, list_checkpoints
 from hf_ext.outputs.model_files import MODEL_FILES
+from hf_ext.outputs.stored_rows import stored_name
 from hf_ext.system.atomic import write_text
 from hf_ext.system.errors import UserError
 from hf_ext.system.moved import find_moved
 
 FORMAT_VERSION = 1
-_MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "dataset", "eval_dataset", "chat_template")
+_DATA = ("dataset", "eval_dataset")
+_MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "chat_template", *_DATA)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,11 +138,17 @@ class OutputFolder:
         settings, weights = self._read(self.recipe), owned.read_json(self.run).get("local_weights", {})
         for key, value in settings.items():
             if key in weights or key in _MAY_MOVE:
-                settings[key] = _where_now(value, self.path, weights.get(key))
+                settings[key] = _with_paths(value, partial(self._where_now, fingerprint=weights.get(key)))
         return settings | ({"model_name_or_path": self.base} if self.base else {})
 
-    def write_recipe(self, settings: dict[str, Any]) -> None:
-        write_json(self.recipe, settings)
+    def write_recipe(self, settings: dict[str, Any], rows_in: Path = Path()) -> None:
+        """Rows that were given in Python are named by their place under `rows_in`: by default, relative to here."""
+
+        def stored(path: str) -> str:
+            return str(rows_in / name) if (name := stored_name(path)) else path
+
+        data = {key: _with_paths(settings[key], stored) for key in _DATA if key in settings}
+        write_json(self.recipe, settings | data)
 
     def read_metrics(self) -> dict[str, Any]:
         """Empty until training has ended."""
@@ -154,6 +164,11 @@ class OutputFolder:
         saved = [checkpoint.state_file for checkpoint in list_checkpoints(self.path)]
         return next((self._read(path) for path in [self.trainer_state, *saved] if path.exists()), {})
 
+    def _where_now(self, path: str, fingerprint: str | None) -> str:
+        path = str(self.path.absolute() / path) if stored_name(path) else path
+        is_lost = (fingerprint or os.path.isabs(path)) and not os.path.exists(path)
+        return find_moved(path, self.path, fingerprint) if is_lost else path
+
     def _read(self, path: Path) -> dict[str, Any]:
         try:
             return json.loads(path.read_text(encoding="utf-8-sig"))
@@ -163,20 +178,26 @@ class OutputFolder:
             raise UserError(f"{path} is not valid JSON: {error}. Restore the file, or use another folder.") from None
 
 
+def run_folder(given: str | os.PathLike[str]) -> Path:
+    """A run ends by naming its final/ and merged/, so those stand for the run."""
+    path = Path(given).expanduser()
+    return path.parent if path.name in ("final", "merged") and OutputFolder(path.parent).is_run() else path
+
+
 def data_paths(settings: dict[str, Any]) -> list[str]:
     """The files, folders, globs and Hub ids that a recipe's settings take their rows from."""
-    values = [settings.get(key) or [] for key in ("dataset", "eval_dataset")]
+    values = [settings.get(key) or [] for key in _DATA]
     entries = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
     return [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
 
 
-def _where_now(value: Any, near: Path, fingerprint: str | None) -> Any:
+def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
+    """A path, a source or a list of those, with each path changed."""
     if isinstance(value, list):
-        return [_where_now(entry, near, fingerprint) for entry in value]
+        return [_with_paths(entry, change) for entry in value]
     if isinstance(value, dict):
-        return value | {"path": _where_now(value["path"], near, fingerprint)}
-    is_path = isinstance(value, str) and (fingerprint or os.path.isabs(value))
-    return find_moved(value, near, fingerprint) if is_path and not os.path.exists(value) else value
+        return value | {"path": change(value["path"])}
+    return change(value) if isinstance(value, str) else value
 
 
 def write_json(path: Path, value: Any) -> None:

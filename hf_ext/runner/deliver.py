@@ -1,10 +1,7 @@
 """What follows final/: the card, the merge, the report and the push. A finished run does whichever it still owes."""
 
-import gc
 import json
 import os
-
-import torch
 
 from hf_ext.export.card import write_card
 from hf_ext.export.merge import merge
@@ -16,6 +13,7 @@ from hf_ext.report.page import write_report
 from hf_ext.report.samples import never_fatal
 from hf_ext.runner.announce import say_result
 from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.host import release_memory
 
 
 def deliver(recipe: Recipe, folder: OutputFolder) -> None:
@@ -27,8 +25,7 @@ def deliver(recipe: Recipe, folder: OutputFolder) -> None:
     write_card(folder.path)
     try:
         if run.merge and not (folder.merged.exists() and folder.read_run().merged_with == run.merge_base):
-            gc.collect()  # The trainer and its callbacks refer to each other, and hold the model.
-            torch.cuda.empty_cache()
+            release_memory()
             merge(folder.path)
     finally:
         with never_fatal("report"):

@@ -34,6 +34,10 @@ def start_trackers(recipe: Recipe, claim: Claim, held: ExitStack) -> None:
     if set(names) - {"tensorboard"}:
         held.enter_context(replaced((sys, "argv", ["hf-ext"])))  # Trackers record the command line.
     if "wandb" in names:
+        import wandb
+
+        if "WANDB_SERVICE" not in os.environ:  # Its helper process is about to start, and would stay.
+            held.callback(wandb.teardown)
         held.callback(_start_wandb(recipe, claim).finish)
 
 

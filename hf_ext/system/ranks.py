@@ -97,6 +97,25 @@ def failing_together(where: object) -> Iterator[None]:
         raise failure
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Hide the process group, so that nothing in the block waits for the other ranks."""
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
+
+
+def end_group(orderly: bool) -> None:
+    """After a failure the others may be inside a collective, and NCCL's orderly end would wait for them."""
+    if not orderly and "nccl" in dist.get_backend():
+        dist.distributed_c10d._abort_process_group()
+    else:
+        dist.destroy_process_group()
+    _host_group.cache_clear()
+
+
 def is_first(event: str) -> bool:
     """Whether no other rank has come here. This one waits for none."""
     return not dist.is_initialized() or _store().add(event, 1) == 1

@@ -59,7 +59,7 @@ class Saves(Wiring):
 
     def add_to_checkpoint(self, folder: Path) -> None:
         self.records.write_run(OutputFolder(folder))
-        OutputFolder(folder).write_recipe(self.recipe.settings)
+        OutputFolder(folder).write_recipe(self.recipe.settings, rows_in=self.claim.folder.path.absolute())
 
     def remove_checkpoint(self, checkpoint: Checkpoint) -> None:
         if not self.last_good.spares(checkpoint.step):
