@@ -9,7 +9,6 @@ from tqdm.auto import tqdm
 
 from hf_ext.answers.generate import generate
 from hf_ext.answers.prompts import Prompter
-from hf_ext.data.read.row import RowError
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_to_answer
@@ -34,7 +33,7 @@ def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]
         try:
             prompts.append(prompter.ids(question))
             require_room(prompts[-1], context)
-        except RowError as error:
+        except UserError as error:
             raise UserError(f"Input {number}: {error}") from None
     # One at a time: padding changes the rounding, and an answer must not depend on the other inputs.
     answers = [
@@ -46,7 +45,7 @@ def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]
 
 def require_room(ids: list[int], context: int) -> None:
     if len(ids) >= context:
-        raise RowError(f"the prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")
+        raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")
 
 
 def _plain(cell: Any) -> Any:

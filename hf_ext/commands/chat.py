@@ -1,5 +1,7 @@
 """`hf-ext chat`: talk to a finished run's model."""
 
+import json
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,10 +12,10 @@ from transformers import TextStreamer
 from hf_ext.answers.generate import generate
 from hf_ext.answers.predict import require_room
 from hf_ext.answers.prompts import Prompter
-from hf_ext.data.read.row import RowError
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_to_answer
+from hf_ext.recipe.keys import from_text
 from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
 
@@ -24,37 +26,47 @@ def chat(run: OutputFolder, prompt: str | None, system: str | None, max_new_toke
         raise UserError(f"{run.path} was trained on plain text, which has no system message. Leave out --system.")
     model, tokenizer = load_to_answer(run)
     prompter, context = Prompter(run, tokenizer), context_length(model.config) or sys.maxsize
+    fields = prompter.prompting.fields
     opening = [{"role": "system", "content": system}] if system else []
-    history: list[dict[str, str]] = []
-    for text in [prompt] if prompt is not None else _typed_lines(templated):
-        if text == "/new":
+    history: list[dict[str, Any]] = []
+    for typed in _typed(fields, templated) if prompt is None else [_given(prompt, fields)]:
+        if typed == "/new" or fields:  # A template was trained on one question at a time.
             history.clear()
+        if typed == "/new":
             continue
-        history.append({"role": "user", "content": text})
-        try:
-            ids = prompter.ids(opening + history if templated else text)
-            while templated and len(ids) + min(max_new_tokens, context // 2) > context and len(history) > 1:
-                del history[:2]
-                ids = prompter.ids(opening + history)
-            require_room(ids, context)
-        except RowError as error:
-            raise UserError(f"Cannot answer: {error}") from None
+        if templated:
+            history += [each for each in prompter.prompting.request(typed).messages if each["role"] != "system"]
+        ids = prompter.ids(opening + history if templated else typed)
+        while len(ids) + min(max_new_tokens, context // 2) > context and len(history) > 2:
+            del history[:2]
+            ids = prompter.ids(opening + history)
+        require_room(ids, context)
         answer = _answer(model, tokenizer, ids, min(max_new_tokens, context - len(ids)), temperature)
-        history.append({"role": "assistant", "content": answer})
+        history += [{"role": "assistant", "content": answer}] if templated else []
 
 
-def _typed_lines(templated: bool) -> Iterator[str]:
-    """Lines from a pipe work too, without the greeting and the prompt sign."""
+def _given(prompt: str, fields: list[str]) -> str | dict[str, Any]:
+    if len(fields) < 2:
+        return prompt
+    if not isinstance(from_text(prompt), dict):
+        example = shlex.quote(json.dumps(dict.fromkeys(fields, "..."), ensure_ascii=False))
+        raise UserError(f"This model's prompt has several fields. Give each a value: --prompt {example}")
+    return json.loads(prompt)
+
+
+def _typed(fields: list[str], templated: bool) -> Iterator[str | dict[str, Any]]:
+    """A line, or a line for each of several fields. A pipe works too, without the greeting and the prompt signs."""
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  (importing it gives input() editing and history)
         opening = "/new forgets the conversation." if templated else "This model continues the text that you type."
-        say(f"{opening} Ctrl-C stops an answer, and Ctrl-D leaves.")
+        say(f"{'Each question is asked alone.' if fields else opening} Ctrl-C stops an answer, and Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
-            if text := input("\n> " if interactive else "").strip():
-                yield text
+            lines = {name: input(f"\n{printable(name)}> " if interactive else "").strip() for name in fields or [""]}
+            if any(lines.values()):
+                yield lines if len(lines) > 1 else lines.popitem()[1]
 
 
 def _answer(model: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from hf_ext.export.public import LOCAL, entries, hub_id, is_local, public_settings, source_names
+from hf_ext.data.prompting import Prompting
+from hf_ext.export import usage
+from hf_ext.export.public import LOCAL, entries, hub_id, is_local, public_prompting, public_settings, source_names
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import may_write_signed, write_signed
 
@@ -18,35 +20,11 @@ RESULTS = {
     "train_loss": "Mean training loss",
     "steps": "Optimizer steps",
 }
-USAGE = """\
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-path = {path!r}
-tokenizer = AutoTokenizer.from_pretrained(path)
-model = AutoModelForCausalLM.from_pretrained(path)"""
-ADAPTER_USAGE = """\
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer, GenerationConfig
-
-path = {path!r}
-tokenizer = AutoTokenizer.from_pretrained(path)
-model = AutoPeftModelForCausalLM.from_pretrained(path)
-model.base_model.model.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens"""
-OWN_BASE_USAGE = """\
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-
-path = {path!r}
-tokenizer = AutoTokenizer.from_pretrained(path)
-base = AutoModelForCausalLM.from_pretrained("path/to/the/base")
-if len(tokenizer) > base.get_input_embeddings().weight.shape[0]:
-    base.resize_token_embeddings(len(tokenizer))
-base.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens
-model = PeftModel.from_pretrained(base, path)"""
 OWN_BASE = (
     "The base is a local folder, which the copy of adapter_config.json on the Hub does not name. "
     "To use that copy, load the base yourself and give it to `PeftModel.from_pretrained`."
 )
+WITHHELD = "Add what training took from environment variables, which this example leaves out: {}."
 HIDDEN = "Local paths are left out, and environment variables appear by name."
 # These say where things went, and nothing of the model.
 _UNSHOWN = ("hub_", "wandb_", "trackio_", "run_name", "project", "cache_dir")
@@ -76,7 +54,12 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         pipeline_tag="text-generation",
         tags=["hf_ext", *([] if method == "full" else [method])],
     )
-    usage = OWN_BASE_USAGE if own_base and repo else ADAPTER_USAGE if adapter else USAGE
+    loading = usage.ON_OWN_BASE if own_base and repo else usage.ADAPTER if adapter else usage.WHOLE
+    example = [loading.format(path=repo or ".")]
+    prompting = public_prompting(settings, record)
+    withheld = [f"`{key}` (`{names}`)" for key, names in prompting.pop("withheld", {}).items()]
+    if record.data.get("template"):
+        example.append(usage.asking(Prompting(**prompting)))
     names = source_names(settings, record)
     sources = [
         f"| {_text(names[source['name']])} | {source['examples']:,} | {source['eval_examples']:,} |"
@@ -93,7 +76,8 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         "## Use",
         *([OWN_BASE] if own_base else []),
         *([] if repo else ["`path` is this folder, or the repo that holds it."]),
-        f"```python\n{usage.format(path=repo or '.')}\n```",
+        "```python\n" + "\n\n".join(example) + "\n```",
+        *([WITHHELD.format(", ".join(withheld))] if withheld else []),
         "## Data",
         "\n".join(["| Source | Training examples | Held out |", "|---|---:|---:|", *sources]),
         "## Results",

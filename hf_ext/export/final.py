@@ -17,9 +17,11 @@ from hf_ext.export.origin import Origin, completed
 from hf_ext.export.tokenizer_files import write_tokenizer
 from hf_ext.export.weights import is_tied, stored_tensors, write_weights
 from hf_ext.model.vocabulary import stop_on
+from hf_ext.outputs.folder import write_json
 from hf_ext.outputs.owned import replacing_folder
 from hf_ext.system.ranks import failing_together
 
+_SHAPE_A_PROMPT = ("system_prompt", "chat_template_kwargs", "prompt_template", "answer_template", "withheld")
 _ANSWER = "Good day to you."
 
 
@@ -62,6 +64,9 @@ def describe_model(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype 
         write_generation_config(model, origin.model, folder)
     if isinstance(tokenizer, PreTrainedTokenizerBase):  # A script's own processor saves itself.
         copy_processor(model, origin.model, folder)
+    joins_columns = isinstance((origin.prompting.get("columns") or {}).get("prompt"), list)
+    if joins_columns or any(origin.prompting.get(key) for key in _SHAPE_A_PROMPT):
+        write_json(folder / "prompting.json", origin.prompting)
     if tokenizer is not None:
         write_tokenizer(tokenizer, origin.tokenizers, folder, eos)
 

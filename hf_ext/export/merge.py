@@ -18,7 +18,7 @@ from hf_ext.answers.held_out import held_out_rows, mean_loss
 from hf_ext.export.card import write_card
 from hf_ext.export.final import describe_model
 from hf_ext.export.merge_check import MergeCheck, sample_answers
-from hf_ext.export.origin import Origin, origin_in_recipe
+from hf_ext.export.origin import Origin, origin_of_run
 from hf_ext.export.weights import stored_tensors, write_weights
 from hf_ext.model.pretrained import load_config
 from hf_ext.outputs.folder import OutputFolder
@@ -78,7 +78,10 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
         base = "dequantized" if stored_as else "original"
     unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
 
-    tokenizer, origin = saved_tokenizer(run.final, arguments), origin_in_recipe(arguments)
+    tokenizer, origin = (
+        saved_tokenizer(run.final, arguments),
+        origin_of_run(arguments, run.read_recipe(), run.read_run()),
+    )
     rows = held_out_rows(run)
     answers = sample_answers(rows, tokenizer, run.read_run().data["max_length"])
     budget = (run.read_recipe().get("max_memory_MB") or 0) * MB

@@ -1,4 +1,4 @@
-"""Find the files that a model came with, which its export starts from."""
+"""What an export takes besides the model itself: the files that it came with, and how it was prompted."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,7 +7,9 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
+from hf_ext.export.public import public_prompting
 from hf_ext.model.pretrained import base_folder, load_config
+from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe.fields import ModelArguments
 
 
@@ -18,18 +20,19 @@ class Origin:
     model: Path | None
     tokenizers: list[Path]  # those that the tokenizer may stem from, the earliest first
     token_ids: dict[str, Any] = field(default_factory=dict)  # the config's, before Trainer aligns them
+    prompting: dict[str, Any] = field(default_factory=dict)  # as it may leave this machine
 
 
-def origin_in_recipe(model: ModelArguments) -> Origin:
-    """A loaded model knows neither its commit nor its cache, and a recipe does."""
+def origin_of_run(model: ModelArguments, settings: dict[str, Any], record: RunRecord) -> Origin:
+    """A loaded model knows neither its commit nor its cache, and a run does."""
+    prompting = public_prompting(settings, record)
     own, named = base_folder(model).absolute(), model.tokenizer_name_or_path
     if named and named != model.model_name_or_path:
         # A merge can do without these files, so it does not depend on their still being there.
-        return Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])))
+        return Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])), prompting=prompting)
     text = vars(load_config(model).get_text_config())
-    return Origin(
-        own, [own], {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in text}
-    )
+    ids = {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in text}
+    return Origin(own, [own], ids, prompting)
 
 
 def completed(origin: Origin | None, model: Any, tokenizer: Any) -> Origin:

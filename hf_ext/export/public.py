@@ -1,11 +1,13 @@
 """What may leave this machine, in a card, an uploaded config or a tracker: no local path, and no variable's value."""
 
+import json
 import os
 import re
 from itertools import zip_longest
 from typing import Any
 
 from hf_ext.outputs.folder import RunRecord
+from hf_ext.recipe.keys import from_text
 
 LOCAL = "<local path>"
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -45,6 +47,20 @@ def public_settings(settings: dict[str, Any], unexpanded: dict[str, Any]) -> dic
         key: _variables(key, unexpanded[key]) if key in unexpanded else without_paths(key, value)
         for key, value in settings.items()
     }
+
+
+def public_prompting(settings: dict[str, Any], record: RunRecord) -> dict[str, Any]:
+    """The run's `Prompting` as JSON. What a variable may have given is moved to "withheld", as that variable's name."""
+    prompting, written = dict(record.data.get("prompting") or {}), record.unexpanded
+    withheld = {key: _variables(key, written[key]) for key in prompting if key in written}
+    sources = [entry for entry in entries(settings.get("dataset")) if isinstance(entry, dict) and "dataset" in written]
+    for key, value in (item for source in sources for item in source.items()):
+        if key in prompting and json.dumps(value) not in json.dumps(from_text(written["dataset"])):
+            withheld[key] = _variables("dataset", written["dataset"])
+    if not withheld:
+        return prompting
+    # "sparse" repeats the names of columns.
+    return {key: value for key, value in prompting.items() if key not in (*withheld, "sparse")} | {"withheld": withheld}
 
 
 def hub_id(public: Any) -> str | None:

@@ -8,7 +8,7 @@ MODEL_FILES = [
     *["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"],
     *["config.json", "adapter_config.json", "generation_config.json", "README.md", "chat_template.jinja"],
     *["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"],
-    *["vocab.json", "vocab.txt", "merges.txt", "additional_chat_templates/*.jinja"],
+    *["vocab.json", "vocab.txt", "merges.txt", "additional_chat_templates/*.jinja", "prompting.json"],
 ]
 WEIGHT_FILES = (
     "model.safetensors",

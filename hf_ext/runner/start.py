@@ -14,7 +14,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
-from hf_ext.export.origin import origin_in_recipe
+from hf_ext.export.origin import origin_of_run
 from hf_ext.export.repo import check_hub
 from hf_ext.model.build import load_model
 from hf_ext.model.identity import at_commits, local_weights
@@ -91,7 +91,7 @@ def build_trainer(
         model=model,
         args=args,
         processing_class=tokenizer,
-        callbacks=[*_callbacks(recipe), *callbacks],
+        callbacks=[*_callbacks(recipe, claim.record), *callbacks],
         optimizer_cls_and_kwargs=engines.optimizer_override(recipe, args),
     )
     direct_trackers(trainer, recipe, claim)
@@ -160,7 +160,7 @@ def _on_this_machine(record: RunRecord, args: Any, examples_per_step: int) -> Ru
     return replace(record, plan=plan, hardware=record.hardware | machine, examples_per_step=examples_per_step)
 
 
-def _callbacks(recipe: Recipe) -> Iterator[TrainerCallback]:
+def _callbacks(recipe: Recipe, record: RunRecord) -> Iterator[TrainerCallback]:
     run = recipe.run
     if run.neftune_noise_alpha:
         yield NEFTuneCallback(run.neftune_noise_alpha)
@@ -177,7 +177,7 @@ def _callbacks(recipe: Recipe) -> Iterator[TrainerCallback]:
             run.hub_max_retries,
             token=run.hub_token,
             push_at_end=False,
-            origin=origin_in_recipe(recipe.model),
+            origin=origin_of_run(recipe.model, recipe.settings, record),
         )
 
 

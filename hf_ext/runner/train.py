@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_ext.data import PreparedData
 from hf_ext.export.final import export_final
-from hf_ext.export.origin import origin_in_recipe
+from hf_ext.export.origin import origin_of_run
 from hf_ext.report.samples import Samples
 from hf_ext.runner.loop.divergence import check_weights, diverged
 from hf_ext.runner.loop.step_end import RunTrainer
@@ -16,7 +16,7 @@ from hf_ext.system.ranks import failing_together, gather_numbers
 
 def train(trainer: RunTrainer, data: PreparedData) -> None:
     claim, folder, records, tokenizer = trainer.claim, trainer.claim.folder, trainer.records, trainer.processing_class
-    origin = origin_in_recipe(trainer.recipe.model)
+    origin = origin_of_run(trainer.recipe.model, trainer.recipe.settings, claim.record)
     samples = Samples(trainer, tokenizer, data, folder)
     trainer.add_callback(samples)
     with trainer.signals.deferred():

@@ -58,7 +58,7 @@ def test_every_form_of_a_question_gets_stock_generates_answer(tmp_path, model_di
 def test_a_model_trained_on_plain_text_continues_it(tmp_path, model_dir):
     run, _, tokenizer = run_on([{"text": "the red cat sleeps"}], tmp_path, model_dir)
     assert predict(run, ["the red", {"text": "the red"}], 5) == [stock_answer(run, tokenizer, "the red")] * 2
-    with pytest.raises(UserError, match="Input 1: the model was trained on plain text"):
+    with pytest.raises(UserError, match="Input 1: The model was trained on plain text"):
         predict(run, [[{"role": "user", "content": "the red"}]], 5)
 
 
@@ -80,7 +80,7 @@ def test_a_row_is_asked_with_the_ids_that_it_was_trained_with(row, answer, keys,
 
 def test_a_bad_input_is_named_before_any_is_answered(tmp_path, model_dir, asked):
     run, _, _ = run_on([{"prompt": "red cat", "completion": "sleeps"}], tmp_path, model_dir)
-    for bad, words in [(7, "of type int"), (" cat" * 3000, "the model takes 2,048"), ({"colour": "red"}, "colour")]:
+    for bad, words in [(7, "of type int"), (" cat" * 3000, "the model takes 2,048"), ({"colour": "red"}, "no prompt")]:
         with pytest.raises(UserError, match=f"Input 2: .*{words}"):
             predict(run, ["red cat", bad], 5)
     with pytest.raises(UserError, match="a list of inputs"):

@@ -10,7 +10,7 @@ from transformers import TrainingArguments
 from hf_ext.data import prepare_data
 from hf_ext.export.card import write_card
 from hf_ext.export.final import export_final
-from hf_ext.export.origin import origin_in_recipe
+from hf_ext.export.origin import origin_of_run
 from hf_ext.model.build import load_model
 from hf_ext.model.pretrained import load_tokenizer
 from hf_ext.outputs.folder import OutputFolder, RunRecord
@@ -44,9 +44,6 @@ def finished_run(path, model_dir, chat_file, bf16=False, use_cpu=True, **keys):
     data = prepare_data(recipe.data, tokenizer, max_length=length, seed=recipe.data_seed, cache_dir=None)
     args = TrainingArguments(path, use_cpu=use_cpu, bf16=bf16, report_to=[])
     model = disturb(load_model(recipe.model, tokenizer, args))
-    trainer, origin = SimpleNamespace(model=model, args=args), origin_in_recipe(recipe.model)
-    export_final(trainer, tokenizer, run.final, data.stop_token_ids, origin)
-
     run.write_recipe(recipe.settings)
     hardware = {"precision": "bf16" if bf16 else "fp32", "devices": args.device.type.upper()}
     run.write_run(
@@ -61,6 +58,8 @@ def finished_run(path, model_dir, chat_file, bf16=False, use_cpu=True, **keys):
             unexpanded=recipe.unexpanded,
         )
     )
+    origin = origin_of_run(recipe.model, recipe.settings, run.read_run())
+    export_final(SimpleNamespace(model=model, args=args), tokenizer, run.final, data.stop_token_ids, origin)
     if rows := [row for source in data.eval.values() for row in source]:
         batches = [
             {key: torch.tensor([row[key]], device=model.device) for key in ("input_ids", "labels")} for row in rows
