@@ -12,8 +12,13 @@ from hf_ext.answers.predict import predict
 from hf_ext.cli import main
 from hf_ext.export.merge import merge
 from hf_ext.export.parcel import pack
+from hf_ext.export.repo import Repo
+from tests.commands.runs import train
 from tests.export.finished import finished_run
+from tests.hub import hub
 from tests.tiny import CHATML
+
+__all__ = ["hub"]
 
 # It tries to end a Python string and the card's code block.
 SYSTEM = "Sort it.'\"\n```\n<script>{x}</script> \\ \u2028é"
@@ -114,6 +119,20 @@ def test_the_prompt_is_saved_with_both_models_and_sent_with_them(trained):
         saved = json.loads(pack(folder).files["prompting.json"].read_text())
         assert (saved["system_prompt"], saved["chat_template_kwargs"]) == (SYSTEM, {"mood": "blue"})
         assert saved["prompt_template"] == CASES["one field"][0]["prompt_template"]
+
+
+def test_a_pushed_checkpoint_has_the_prompt_as_the_final_model_does(hub, tmp_path, model_dir, chat_file, monkeypatch):
+    held, upload = [], Repo.upload
+
+    def watched(*args):
+        result = upload(*args)
+        held.append(json.loads(hub.repos["me/model"].files["prompting.json"])["system_prompt"])
+        return result
+
+    monkeypatch.setattr(Repo, "upload", watched)
+    pushing = {"push_to_hub": True, "hub_model_id": "me/model", "hub_strategy": "every_save", "save_steps": 2}
+    train(tmp_path, model_name_or_path=model_dir, dataset=chat_file, system_prompt="sings", max_steps=2, **pushing)
+    assert held == ["sings", "sings"]
 
 
 def test_a_variable_in_a_sources_path_leaves_its_template_public(trained, tmp_path, monkeypatch):
