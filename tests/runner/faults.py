@@ -29,7 +29,7 @@ class Fault(TrainerCallback):
 
     def install(self):
         others = start._callbacks
-        start._callbacks = lambda recipe: [*others(recipe), self]
+        start._callbacks = lambda *args: [*others(*args), self]
 
 
 @dataclass
