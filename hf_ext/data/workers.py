@@ -1,5 +1,6 @@
 """A function mapped over chunks in forked processes or over a run's ranks, in order and in bounded memory."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -110,6 +111,7 @@ def _forked(function: Callable[[Any], Any], processes: int) -> Iterator[Callable
 
 
 def _work(function: Callable[[Any], Any], pipe: Any) -> None:
+    gc.freeze()  # A collection would walk, and so copy, all of the parent's objects.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's threads do not exist here.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from datetime import timedelta
 from decimal import Decimal
+from itertools import chain, islice
 from typing import IO, Any
 
 from python_calamine import CalamineSheet, CellError, SheetTypeEnum, SheetVisibleEnum, load_workbook
@@ -23,28 +24,28 @@ def workbook_rows(source: OpenFile, file: IO[bytes], is_header: IsHeader, notes:
     file.seek(0)
     if not (sheet := _sheet(source, file, notes)).start:
         return
-    left, errors = sheet.start[1], []
+    left = sheet.start[1]
     cells: Iterator[Any] = sheet.iter_rows(preserve_errors=True)
     rows = {number: row for number, row in enumerate(cells, 1) if row.count("") < len(row)}
     for (top, column), (bottom, _) in sheet.merged_cell_ranges:
         if top + 1 in rows and 0 <= column - left < sheet.width:
             for number in filter(rows.__contains__, range(top + 2, bottom + 2)):
                 rows[number][column - left] = rows[top + 1][column - left]
-    for number, row in rows.items():
-        errors += [f"{cell.value} in row {number}" for cell in row if type(cell) is CellError]
-        row[:] = map(_shown, row)
-    used = [i for i in range(sheet.width) if any(row[i] for row in rows.values())]
-    records = [(n, [row[i] for i in used]) for n, row in rows.items() if "".join(row).strip()]
-    if not records:
+    errors = [f"{cell.value} in row {n}" for n, row in rows.items() for cell in row if type(cell) is CellError]
+    used = [i for i in range(sheet.width) if any(row[i] != "" for row in rows.values())]
+    shown = ((number, [_shown(row[i]) for i in used]) for number, row in rows.items())
+    records = (record for record in shown if "".join(record[1]).strip())
+    if not (head := list(islice(records, HEADER_SEARCH_LINES))):
         return
-    number, _, header = choose_header([Candidate(n, "", row) for n, row in records[:HEADER_SEARCH_LINES]], is_header)
-    if number > records[0][0]:
+    number, _, header = choose_header([Candidate(n, "", row) for n, row in head], is_header)
+    if number > head[0][0]:
         notes.append(f"{source.name}: the header is row {number}; the rows above it are not data.")
     if errors:
         more = f" and {len(errors) - 5:,} more" if errors[5:] else ""
         notes.append(f"{source.name}: a cell that holds an error is read as empty: {', '.join(errors[:5])}{more}.")
     header = [name if name.strip() else f"column {left + i + 1}" for i, name in zip(used, header, strict=True)]
-    yield from named_rows(f"{source.name} row", header, (record for record in records if record[0] > number), notes)
+    below = chain((record for record in head if record[0] > number), records)
+    yield from named_rows(f"{source.name} row", header, below, notes)
 
 
 def _check_size(name: str, file: IO[bytes]) -> None:
