@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.outputs.folder import OutputFolder, run_folder
-from hf_ext.system.errors import UserError, naming_full_disk
+from hf_ext.recipe import Recipe
+from hf_ext.system.errors import naming_full_disk
 from hf_ext.system.host import as_found
 from hf_ext.system.quiet import quiet_libraries
 from hf_ext.system.signals import Signals
@@ -54,7 +55,14 @@ def train(
     """
     signals = Signals()
     with signals.passed_on(), as_found(), naming_full_disk():
-        return Run(_train(recipe, keys, callbacks, signals).absolute())
+        from hf_ext.runner.from_python import check_callbacks, python_layers
+        from hf_ext.runner.ownership import refuse_other_settings
+        from hf_ext.runner.starting_point import resolve_with_origins
+
+        resolved = resolve_with_origins(python_layers(recipe, keys))
+        refuse_other_settings(resolved)
+        with quiet_libraries(resolved.training.get("log_level"), in_host=True):
+            return Run(_run(resolved, check_callbacks(callbacks), signals).absolute())
 
 
 def load(folder: str | os.PathLike[str], model_name_or_path: str | os.PathLike[str] | None = None) -> Run:
@@ -65,33 +73,20 @@ def load(folder: str | os.PathLike[str], model_name_or_path: str | os.PathLike[s
     return Run(run.path, os.path.abspath(os.path.expanduser(model_name_or_path)) if model_name_or_path else None)
 
 
-def _train(start: Any, keys: dict[str, Any], callbacks: Sequence[Any], signals: Signals) -> Path:
-    from transformers import TrainerCallback
-
-    from hf_ext.engines import borrowed_ranks, say_if_gpus_are_idle
+def _run(recipe: Recipe, callbacks: Sequence[Any], signals: Signals) -> Path:
+    from hf_ext.engines.devices import borrowed_ranks
+    from hf_ext.engines.relaunch import say_if_gpus_are_idle
     from hf_ext.runner.deliver import deliver
-    from hf_ext.runner.from_python import python_layers
     from hf_ext.runner.inputs import prepare_pinned
-    from hf_ext.runner.ownership import refuse_other_settings
     from hf_ext.runner.start import build_trainer, open_folder
-    from hf_ext.runner.starting_point import resolve_with_origins
     from hf_ext.runner.train import train
-    from hf_ext.system.patience import however_long
-    from hf_ext.system.ranks import alone, failing_together
+    from hf_ext.system.ranks import alone, failing_together, however_long
 
-    if not isinstance(callbacks, list | tuple | None):
-        raise UserError("callbacks must be a list. Put a single one in brackets.")
-    for callback in callbacks or ():
-        if not issubclass(callback if isinstance(callback, type) else type(callback), TrainerCallback):
-            raise UserError(f"callbacks holds a {type(callback).__name__}. Each must be a TrainerCallback.")
-    recipe = resolve_with_origins(python_layers(start, keys))
-    refuse_other_settings(recipe)
-    with quiet_libraries(recipe.training.get("log_level"), in_host=True), borrowed_ranks():
-        inputs = prepare_pinned(recipe)
-        with open_folder(recipe, inputs) as claim:
-            if not claim.record.trained:
-                say_if_gpus_are_idle(recipe)
-                train(build_trainer(recipe, claim, inputs, signals, callbacks or ()), inputs.data)
-            with failing_together(claim.folder.path), however_long(), alone():
-                deliver(recipe, claim.folder)
+    inputs = prepare_pinned(recipe)
+    with borrowed_ranks(), open_folder(recipe, inputs) as claim:
+        if not claim.record.trained:
+            say_if_gpus_are_idle(recipe)
+            train(build_trainer(recipe, claim, inputs, signals, callbacks), inputs.data)
+        with failing_together(claim.folder.path), however_long(), alone():  # Every rank waits for the delivery.
+            deliver(recipe, claim.folder)
     return claim.folder.path

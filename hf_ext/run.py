@@ -7,14 +7,14 @@ from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.system.ending import Ending
 from hf_ext.system.errors import RunError, naming_full_disk
-from hf_ext.system.launcher import follow_launcher, is_launched
+from hf_ext.system.launcher import follow_launcher, is_launched, rank_count
 from hf_ext.system.quiet import importing, quiet_libraries
 from hf_ext.system.signals import Signals, Stopped
 
 
 def run(recipe: Recipe, signals: Signals, ending: Ending) -> None:
     with importing():  # These take seconds, which a refused recipe never waits for.
-        from hf_ext.engines import leave_ranks
+        from hf_ext.engines.devices import leave_ranks
         from hf_ext.runner.deliver import deliver
         from hf_ext.runner.inputs import prepare_pinned
         from hf_ext.runner.start import build_trainer, open_folder
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     except BaseException as error:
         if isinstance(error, OSError) and error.filename:
             return ending.fail(RunError(f"{error.filename}: {error.strerror}. Mend that, and run the command again."))
-        if not isinstance(error, RunError | Stopped) and (ending.ranks == 1 or isinstance(error, SystemExit)):
+        if not isinstance(error, RunError | Stopped) and (rank_count() == 1 or isinstance(error, SystemExit)):
             raise
         return ending.fail(error)
 
@@ -48,10 +48,10 @@ def _launch(argv: list[str], signals: Signals, ending: Ending) -> int:
     with importing():
         recipe = load_with_origins(argv)
         refuse_other_settings(recipe)
-        from hf_ext.engines import relaunch_if_needed
+        from hf_ext.engines.relaunch import relaunch_if_needed
     if (status := relaunch_if_needed(recipe, argv)) is not None:
         return status
-    if is_launched() and ending.ranks > 1:
+    if is_launched() and rank_count() > 1:
         ending.listen()
     with quiet_libraries(recipe.training.get("log_level")):
         run(recipe, signals, ending)

@@ -27,10 +27,13 @@ from transformers import TrainerCallback
 import hf_ext
 from hf_ext.data.read.written import without_written
 from hf_ext.runner.loop.step_end import RunTrainer
+from tests.hub import hub
 from tests.notebook import sweep_in_a_kernel
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, checkpoints, command, read, run, snapshot
 from tests.tiny import tiny_chats
+
+__all__ = ["hub"]
 
 
 def table(count=24):
@@ -144,6 +147,14 @@ def test_overwriting_replaces_the_stored_rows_after_a_step_and_keeps_the_users_f
     assert [len(path.read_text().splitlines()) for path in folder.glob("rows-*/dataset.jsonl")] == [30]
 
 
+def test_the_stored_rows_are_not_pushed(keys, hub):
+    pushing = {"push_to_hub": True, "hub_model_id": "me/model", "hub_strategy": "every_save"}
+    hf_ext.train(keys, **pushing, dataset=table().assign(note="private remark"), max_steps=1)
+    files = hub.repos["me/model"].files
+    assert "adapter_model.safetensors" in files
+    assert not [name for name, content in files.items() if b"private remark" in content or b"rows-" in content]
+
+
 def test_predict_gives_the_greedy_answers_of_the_loaded_model(trained):
     model, tokenizer = hf_ext.load(trained.folder).model()
     prompt = tokenizer.apply_chat_template(
@@ -254,7 +265,7 @@ def test_a_sweep_in_a_notebook_shows_its_progress_survives_an_interrupt_and_give
     table().to_pickle("table.pickle")
     found = sweep_in_a_kernel({"model_name_or_path": str(model_dir), "use_cpu": True}, "table.pickle")
     assert found.folders == ["run", "run-2", "run-3", "run-4"]
-    assert "100%|" in found.first_output and "<table" not in found.first_output
+    assert "100%|" in found.first_output and not {"<table", "[WARNING]"} & set(found.first_output.split())
     assert (found.interrupted_by, found.resumed_steps) == ("KeyboardInterrupt", [3])
     assert [type(answer) for answer in found.answers] == [str, str]
     assert max(found.megabytes) < 1.1 * found.megabytes[0]

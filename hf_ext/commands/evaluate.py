@@ -11,11 +11,10 @@ from rich import box
 from rich.table import Column, Table
 from transformers import AutoTokenizer
 
-import hf_ext
 from hf_ext.answers.held_out import held_out_rows
 from hf_ext.commands.terminal import plain_console
 from hf_ext.data import prepare_data
-from hf_ext.engines import find_device
+from hf_ext.engines.devices import find_device
 from hf_ext.model.build import load_model
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
@@ -25,6 +24,7 @@ from hf_ext.outputs.trained import load_trained, model_arguments, require_same_b
 from hf_ext.recipe import load_recipe
 from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
+from hf_ext.trainer import Trainer, TrainingArguments
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _arguments(run: OutputFolder) -> Any:
     precision = run.read_run().hardware["precision"]
     native = {precision: True} if precision in map(NAMES.get, native_dtypes(device)) else {}
     seed = run.read_recipe().get("seed", 42)
-    return hf_ext.TrainingArguments(output_dir=str(run.path), use_cpu=device.type == "cpu", seed=seed, **native)
+    return TrainingArguments(output_dir=str(run.path), use_cpu=device.type == "cpu", seed=seed, **native)
 
 
 def _load_as_saved(run: OutputFolder) -> Any:
@@ -120,7 +120,7 @@ def _load_as_saved(run: OutputFolder) -> Any:
 
 
 def _scores(model: Any, args: Any, sources: dict[str, Any]) -> dict[str, Score]:
-    trainer = hf_ext.Trainer(model=model, args=args)
+    trainer = Trainer(model=model, args=args)
     scores = {}
     for name, rows in sources.items():
         losses = trainer.example_losses(rows)

@@ -10,8 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_ext.commands.findings import Memory
-from hf_ext.engines import machine_settings, settle_settings
 from hf_ext.engines.config_file import read_object
+from hf_ext.engines.settings import machine_settings, settle_settings
 from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.recipe import Recipe

@@ -20,8 +20,7 @@ from hf_ext.recipe.fields import ModelArguments, Recipe
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import is_launched, rank_count
-from hf_ext.system.patience import however_long
-from hf_ext.system.ranks import gather
+from hf_ext.system.ranks import gather, however_long
 
 # The fast step cuts its own micro-batches. This bounds the memory of a model that needs the stock step.
 LARGEST_BATCH = 4

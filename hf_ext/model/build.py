@@ -18,8 +18,7 @@ from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
-from hf_ext.system.patience import however_long
-from hf_ext.system.ranks import from_rank_zero
+from hf_ext.system.ranks import from_rank_zero, however_long
 
 
 def load_model(

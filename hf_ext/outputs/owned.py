@@ -18,7 +18,7 @@ from typing import Any
 
 import xxhash
 
-from hf_ext.outputs.model_files import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES, holds_weights
+from hf_ext.outputs.model_files import MODEL_FILES, holds_weights
 from hf_ext.system.atomic import atomic, drafted, flush, write_text
 from hf_ext.system.console import say
 
@@ -86,7 +86,7 @@ def settle(folder: Path) -> None:
     earlier_run, theirs = listing.get("of_replaced_run"), [name for name in files_in(old) if name not in ours]
     if not earlier_run and (listing or not holds_model(old)):
         # A loader would take the user's weights, config or tokenizer for a part of the new model.
-        loaded = set(files_in(old, [*MODEL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES])) - {CARD}
+        loaded = set(files_in(old, MODEL_FILES)) - {CARD}
         move_free(old, folder, [name for name in theirs if name not in loaded])
     delete(old, ours)
     if files_in(old) in ([], [LISTING]):

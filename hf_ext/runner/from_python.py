@@ -15,6 +15,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import torch
+import transformers
 import xxhash
 from filelock import FileLock
 
@@ -54,6 +55,15 @@ def python_layers(start: Any, keys: Mapping[str, Any]) -> list[Layer]:
     for values in given.values():
         values |= {key: _sources(key, values[key], cache_dir) for key in _SPLITS if key in values}
     return [*layers[: -len(given)], *(layer(where, values) for where, values in given.items())]
+
+
+def check_callbacks(callbacks: Any) -> list[Any]:
+    if not isinstance(callbacks, list | tuple | None):
+        raise UserError("callbacks must be a list. Put a single one in brackets.")
+    for callback in callbacks or ():
+        if not issubclass(callback if isinstance(callback, type) else type(callback), transformers.TrainerCallback):
+            raise UserError(f"callbacks holds a {type(callback).__name__}. Each must be a TrainerCallback.")
+    return list(callbacks or ())
 
 
 def _sources(key: str, value: Any, cache_dir: str | None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_ext.data import PreparedData, prepare_data
 from hf_ext.data.order import StepBatches
-from hf_ext.engines import examples_per_step
+from hf_ext.engines.settings import examples_per_step
 from hf_ext.model.identity import at_commits, newest_commits
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.recipe import Recipe

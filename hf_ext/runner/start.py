@@ -12,8 +12,9 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from hf_ext import engines
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
+from hf_ext.engines.devices import describe_devices, engine_name, join_ranks
+from hf_ext.engines.settings import optimizer_override, settle_settings
 from hf_ext.export.origin import origin_of_run
 from hf_ext.export.repo import check_hub
 from hf_ext.model.build import load_model
@@ -31,8 +32,7 @@ from hf_ext.system.attributes import replaced
 from hf_ext.system.console import is_rank_zero, say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import own_rank, rank_count
-from hf_ext.system.patience import however_long
-from hf_ext.system.ranks import failing_together, from_rank_zero, gather
+from hf_ext.system.ranks import failing_together, from_rank_zero, gather, however_long
 from hf_ext.system.signals import Signals
 from hf_ext.trainer import TrainingArguments
 
@@ -43,7 +43,7 @@ _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets
 @contextmanager
 def open_folder(recipe: Recipe, inputs: Inputs) -> Iterator[Claim]:
     """The ranks meet. Rank 0 chooses the folder and the checkpoint, and holds the lock."""
-    engines.join_ranks(recipe.training)
+    join_ranks(recipe.training)
     with ExitStack() as held:
         claim: Any = None
         with failing_together("The output folder"), however_long():  # It checksums the checkpoint to resume.
@@ -70,14 +70,14 @@ def build_trainer(
     """With its model loaded. `callbacks` are the user's own."""
     recipe = replace(recipe, model=at_commits(recipe.model, claim.record.commits))
     tokenizer, data = inputs.tokenizer, inputs.data
-    settings = engines.settle_settings(recipe, data.train)
+    settings = settle_settings(recipe, data.train)
     batches = step_batches(recipe, data, tokenizer, settings)
     steps, warmup = steps_and_warmup(recipe, batches)
     settings |= {"warmup_steps": warmup, **_evaluation_settings(recipe, bool(data.eval), claim.checkpoint is not None)}
     args = training_arguments(recipe, claim.folder.path, settings)
     args.max_length = data.summary.max_length  # The planner cannot measure a stream.
     if claim.checkpoint:
-        refuse_other_engine(claim.checkpoint, engines.engine_name(args))
+        refuse_other_engine(claim.checkpoint, engine_name(args))
     tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
     model = load_model(recipe.model, tokenizer, args, **tokens)
     if claim.checkpoint:
@@ -92,14 +92,14 @@ def build_trainer(
         args=args,
         processing_class=tokenizer,
         callbacks=[*_callbacks(recipe, claim.record), *callbacks],
-        optimizer_cls_and_kwargs=engines.optimizer_override(recipe, args),
+        optimizer_cls_and_kwargs=optimizer_override(recipe, args),
     )
     direct_trackers(trainer, recipe, claim)
     return trainer
 
 
 def training_arguments(recipe: Recipe, output_dir: str | Path, settings: dict[str, Any]) -> Any:
-    """From what `engines.settle_settings` made of the recipe. The runner draws a bar of its own."""
+    """From what `settle_settings` made of the recipe. The runner draws a bar of its own."""
     try:
         return _Arguments(**{**settings, "output_dir": str(output_dir), "disable_tqdm": True})
     except ValueError as error:
@@ -153,7 +153,7 @@ def _first_record(recipe: Recipe, inputs: Inputs) -> RunRecord:
 def _on_this_machine(record: RunRecord, args: Any, examples_per_step: int) -> RunRecord:
     """An earlier launch's plan stays in the record if it was made for a machine like this one."""
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
-    machine = {"devices": engines.describe_devices(args), "engine": engines.engine_name(args), "precision": precision}
+    machine = {"devices": describe_devices(args), "engine": engine_name(args), "precision": precision}
     changed = [f"the {key}" for key in machine if record.hardware.get(key) != machine[key]]
     changed += ["hf_ext"] if set(record.plan or ()) - {field.name for field in fields(Plan)} else []
     plan = plan_unless(record.plan, changed)

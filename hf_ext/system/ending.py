@@ -23,7 +23,6 @@ class Ending:
     """The first failure goes into the launcher's store, which a thread of each rank watches. Rank 0 prints it."""
 
     def __init__(self) -> None:
-        self.rank, self.ranks = own_rank(), rank_count()
         self._store: Any = None
         self._over = threading.Event()
 
@@ -58,7 +57,7 @@ class Ending:
             # A launcher sends SIGTERM to the other ranks as soon as one exits.
             handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
             with suppress(RuntimeError):  # The store's host may have been killed.
-                self._store.compare_set("failure", "", json.dumps([self.rank, status or 1, message]))
+                self._store.compare_set("failure", "", json.dumps([own_rank(), status or 1, message]))
                 return self._report(message)
             signal.signal(signal.SIGTERM, handler)
         stopped = not isinstance(error, Exception) and status
@@ -95,6 +94,6 @@ class Ending:
         """Rank 0 goes last, since it may be the store's host."""
         from hf_ext.system.ranks import appear
 
-        self._store.set(f"left/{self.rank}", "yes")
+        self._store.set(f"left/{own_rank()}", "yes")
         if is_rank_zero():
-            appear(self._store, [f"left/{rank}" for rank in range(self.ranks)], 2 * SECONDS_TO_FOLLOW)
+            appear(self._store, [f"left/{rank}" for rank in range(rank_count())], 2 * SECONDS_TO_FOLLOW)

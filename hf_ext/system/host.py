@@ -57,7 +57,7 @@ def _keep_libraries(undo: ExitStack) -> None:
 
     undo.callback(np.random.set_state, np.random.get_state())
     undo.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count())))
-    undo.enter_context(torch.enable_grad())
+    undo.enter_context(torch.inference_mode(False))  # This ends the caller's no_grad too.
     if torch.cuda.is_initialized():
         undo.callback(torch.cuda.set_device, torch.cuda.current_device())
     undo.callback(torch.set_num_threads, torch.get_num_threads())

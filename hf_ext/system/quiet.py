@@ -35,11 +35,17 @@ def quiet_libraries(log_level: str | None = None, in_host: bool = False) -> Iter
             for logger in map(logging.getLogger, _LIBRARIES):
                 undo.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.ERROR)
+            logging.getLogger("DeepSpeed").addFilter(_is_error)  # It sets its own level when it is imported.
+            undo.callback(logging.getLogger("DeepSpeed").removeFilter, _is_error)
         else:
             warnings.simplefilter("ignore")
             undo.callback(logging.disable, logging.NOTSET)
             logging.disable(logging.WARNING)
         yield
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 @contextmanager

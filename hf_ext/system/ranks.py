@@ -98,6 +98,28 @@ def failing_together(where: object) -> Iterator[None]:
 
 
 @contextmanager
+def however_long() -> Iterator[None]:
+    """Around work that may take longer than a collective is allowed to, and that runs none. No rank leaves early."""
+    try:
+        yield
+    except Exception:
+        _arrive()  # The others go on to where they would have heard of the failure.
+        raise
+    everyone = _arrive()
+    while everyone and _count(0) < everyone:
+        time.sleep(0.02)
+
+
+def _arrive() -> int:
+    """The count at which all ranks have arrived."""
+    return -(-_count(1) // dist.get_world_size()) * dist.get_world_size() if dist.is_initialized() else 0
+
+
+def _count(more: int) -> int:
+    return _store().add("hf_ext/arrivals", more)
+
+
+@contextmanager
 def alone() -> Iterator[None]:
     """Hide the process group, so that nothing in the block waits for the other ranks."""
     world, dist.group.WORLD = dist.group.WORLD, None

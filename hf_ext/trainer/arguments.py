@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from hf_ext.engines import adapt_to_launcher
+from hf_ext.engines.devices import adapt_to_launcher
 
 # Upstream reads this as False. Unlike None it is not filled in, so a copy of the arguments still has it.
 UNSET = 0

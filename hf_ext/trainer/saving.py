@@ -14,7 +14,7 @@ from hf_ext.export.adapter import Adapter, saves_embeddings
 from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
 from hf_ext.system.attributes import replaced
 from hf_ext.system.errors import RunError, is_disk_full
-from hf_ext.system.patience import however_long
+from hf_ext.system.ranks import however_long
 from hf_ext.trainer.sharding import Sharding
 
 

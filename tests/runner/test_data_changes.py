@@ -14,7 +14,7 @@ from hf_ext.recipe import load_recipe
 from hf_ext.runner.inputs import prepare
 from hf_ext.runner.replay import changed_stream
 from tests.data.rows import pairs
-from tests.runner.faults import Signal
+from tests.runner.faults import Poison, Signal
 from tests.runner.forked import assert_same_weights, checkpoints, flags, read, run, snapshot
 
 LINES = [json.dumps(row) + "\n" for row in pairs(200)]
@@ -54,6 +54,14 @@ def test_a_stream_saves_at_a_broken_line_and_resumes_once_mended_and_moved(strea
     moved = write(tmp_path / "mended.jsonl", lines=LINES + LINES[-3:])
     assert "resuming from" in run(settings | {"dataset": moved}, short_reach).ok().output
     assert_same_weights(out / "final", straight_stream / "final")
+
+
+def test_a_broken_line_saves_nothing_into_a_run_that_is_yet_to_be_overwritten(streamed, finished, tmp_path):
+    rows, before = write(tmp_path / "rows.jsonl", {24: "{broken\n"}), checkpoints(finished)
+    settings = streamed | {"dataset": rows, "output_dir": finished, "overwrite_output_dir": True}
+    result = run(settings, short_reach, Poison(step=1, last=8))
+    assert result.status == 2 and "Step 1 was skipped" in result.output and "line 25" in result.output
+    assert checkpoints(finished) == before
 
 
 def test_all_ranks_save_at_a_broken_line(streamed, tmp_path):

@@ -152,7 +152,7 @@ def test_the_adapter_of_a_model_with_a_vocabulary_and_no_embeddings_is_saved(tmp
 def test_a_lone_trainer_saves_without_the_other_members_of_the_users_process_group(tmp_path, monkeypatch):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    monkeypatch.setattr("hf_ext.system.patience._count", lambda more: pytest.fail("It waited for the other member."))
+    monkeypatch.setattr("hf_ext.system.ranks._count", lambda more: pytest.fail("It waited for the other member."))
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
         trainer(tmp_path, max_steps=1).train()
