@@ -49,13 +49,10 @@ def read_blocks(content: Any, what: str) -> Blocks:
 
 
 def result_text(content: Any, what: str) -> str:
-    """What a tool returned: text, blocks of text or of JSON, or any data."""
-    if isinstance(content, list) and all(isinstance(entry, dict) for entry in content):
-        blocks = [_fields(entry) for entry in content]
-        if all(b.keys() in ({"text"}, {"json"}, {"type", "value"}) or b.keys() >= {"type", "text"} for b in blocks):
-            return "".join(result_text(b.get("text", b.get("json", b.get("value"))), what) for b in blocks)
-        if any(block.keys() == {"image"} or block.keys() == {"type", "source"} for block in blocks):
-            read_blocks(content, what)  # A picture is refused here too.
+    """What a tool returned: text, parts of text, or any data."""
+    parts = [_fields(entry) for entry in content] if isinstance(content, list) else [{}]
+    if all(part.keys() >= {"type", "text"} or part.get("type") == "text" for part in parts):
+        return read_blocks(content, what).text
     return as_json(content) if isinstance(content, dict | list) else as_text(content, f"the content of {what}")
 
 
@@ -91,8 +88,15 @@ def tools_from(value: Any, wrap: bool) -> list[dict[str, Any]] | None:
 
 def _result(block: dict[str, Any], what: str) -> dict[str, Any]:
     known = {"name": block.get("name"), "tool_call_id": _first(block, "tooluseid", "id")}
-    content = result_text(_first(block, "content", "response"), what)
-    return {"role": "tool", **{key: value for key, value in known.items() if value}, "content": content}
+    content = _first(block, "content", "response")
+    if isinstance(content, list) and "content" in block:  # Blocks again, of which Bedrock's may hold JSON.
+        content = [as_json(data) if (data := _fields(entry).get("json")) is not None else entry for entry in content]
+        content = read_blocks(content, what).text
+    return {
+        "role": "tool",
+        **{key: value for key, value in known.items() if value},
+        "content": result_text(content, what),
+    }
 
 
 def _fields(value: Any) -> dict[str, Any]:

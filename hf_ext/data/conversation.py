@@ -18,6 +18,7 @@ ROLES = {
 }
 MEDIA = re.compile(r"(^|_)(image|img|picture|photo|audio|sound|video)s?(_(url|path|file|filename|bytes)s?)?$")
 _RENAMED = {"from": "role", "value": "content", "thinking": "reasoning_content", "reasoning": "reasoning_content"}
+_ROLE_KEYS = ("role", "from", "speaker", "author")
 _STAND_INS = {"speaker": "role", "author": "role", "parts": "content", "text": "content"}
 # Each key that says whether an answer is trained, with the value that says yes.
 _FLAGS = dict.fromkeys(["weight", "train", "training", "loss", "loss_weight", "loss_mask"], True) | {"masked": False}
@@ -43,9 +44,19 @@ class Conversation:
 
 def is_chat(value: Any) -> bool:
     """Whether a value is a message or a list of them."""
-    first = value[0] if isinstance(value, list) and value else value
-    keys = set(map(plain, first)) if isinstance(first, dict) else set()
-    return bool(keys & {"role", "from", "speaker"}) and bool(keys & {"content", "value", "parts", "text", "tool_calls"})
+    first, last = (value[0], value[-1]) if isinstance(value, list) and value else (value, value)
+    return isinstance(last, dict) and _role(first) is not None
+
+
+def is_answered(chat: Any) -> bool:
+    """Whether a message, or the last of a list, is the assistant's."""
+    return _role(chat[-1] if isinstance(chat, list) else chat) == "assistant"
+
+
+def _role(entry: Any) -> str | None:
+    items = entry.items() if isinstance(entry, dict) else ()
+    written = (plain(value) for key, value in items if plain(key) in _ROLE_KEYS and isinstance(value, str))
+    return ROLES.get(next(written, ""))
 
 
 def messages_from(value: Any) -> list[Message]:

@@ -101,6 +101,8 @@ def detect_shape(names: Iterable[str], source: Source, by_rarer_names: bool = Tr
                     column for column in RARER.get(part, []) if column in free and (reach > 1 or column == "input")
                 ]
                 found = found[:1] if found[:1] == ["input"] else found
+            if reach > 1 and found == ["answer", "solution"]:  # A worked solution ends in the answer.
+                found = ["solution"]
             if part not in given and len(found) != 1:
                 return None
             if part not in made:

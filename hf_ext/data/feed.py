@@ -9,10 +9,10 @@ from typing import Any
 
 from hf_ext.data import cells
 from hf_ext.data.cells import MISSING, Template, as_flag, is_blank, look_up, opened, quoted
-from hf_ext.data.conversation import is_chat
+from hf_ext.data.conversation import is_answered, is_chat
 from hf_ext.data.detect import detect_shape, stated_parts, unknown_name
 from hf_ext.data.encode import chunked
-from hf_ext.data.guess import guess_columns
+from hf_ext.data.guess import ANSWERS, Column, guess_columns
 from hf_ext.data.leftovers import Leftovers, recipe_line
 from hf_ext.data.prompting import SYSTEM, Prompting
 from hf_ext.data.read.row import Row, RowError
@@ -65,8 +65,8 @@ class Feed:
         try:
             shape = self._detect()
             shape = replace(shape, system_prompt=data.system_prompt, template_kwargs=data.chat_template_kwargs or {})
-            leftovers = Leftovers(shape, self.source, data)
-            return replace(leftovers.check_first(self.head), as_line=leftovers.line(leftovers.essentials()))
+            leftovers = Leftovers(shape, self.source, data, [row.values for row in self.head])
+            return replace(leftovers.shape, as_line=leftovers.line(leftovers.essentials))
         except RowError as error:
             raise UserError(f"{self.files[0].name}: {error}") from None
 
@@ -105,14 +105,14 @@ class Feed:
 
     def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Generator[Row, None, None]:
         shape = self.shape
-        leftovers = Leftovers(shape, self.source, self.data)
-        leftovers.check_first(self.head)
+        leftovers = Leftovers(shape, self.source, self.data, [row.values for row in self.head])
+        judged = len(self.head) if not files or files[0] is self.files[0] else 0
         mark = shape.made.get("desirable") or next(iter(shape.optional.get("desirable", [])), None)
         nested = [name for name in shape.fields if "." in name]
         rejected = read = 0
-        for whole in self._read(notes, files or self.files):
+        for number, whole in enumerate(self._read(notes, files or self.files)):
             try:
-                if late := leftovers.check(whole):
+                if number >= judged and (late := leftovers.check(whole.values)):
                     self._note(f"{self.name}: read without {quoted(late)}, first seen in {whole.place}.", notes)
                 for row in _spread(whole, nested) if nested else (whole,):
                     read += 1
@@ -145,40 +145,42 @@ class Feed:
         return False
 
     def _detect(self) -> Shape:
-        columns, stated = self.columns, stated_parts(self.source)
-        shape = detect_shape(columns, self.source)
-        chats = [name for name, value in columns.items() if is_chat(opened(value))]
-        if not shape and not stated and len(chats) == 1 and self.source.format in (None, "messages", "sharegpt"):
-            roles = {str(m.get("role", m.get("from"))) for m in opened(columns[chats[0]]) if isinstance(m, dict)}
-            if len(roles - {"system"}) > 1 and (
-                shape := detect_shape(columns, replace(self.source, columns={"messages": chats[0]}))
-            ):
-                shape = replace(shape, settled=bool(self.source.format))
-        problem = f"the columns {quoted(columns)} make no {self.source.format or 'known'} shape"
-        if shape:
-            for how in shape.made.values():
-                for name in names_in(how):
-                    if not any(_has(row, name) for row in self.head):
-                        raise unknown_name(name, how, list(columns))
-            texts = shape.parts_among(row.values for row in self.head).items()
-            odd = [
-                name
-                for part, name in texts
-                if part in ("prompt", "completion", "input", "text") and part not in stated
-                if isinstance(value := columns.get(name), list | dict)
-                and not is_chat(value)
-                and shape.name != "preference"
-            ]
-            if not odd:
-                return shape
-            problem = f"{quoted(odd)} holds a list or an object, where text is needed"
+        source, columns, stated = self.source, self.columns, stated_parts(self.source)
+        shape = detect_shape(columns, source)
+        chats = {name: chat for name, value in columns.items() if is_chat(chat := opened(value))}
+        whole = [name for name, chat in chats.items() if isinstance(chat, list) and chat[1:] and is_answered(chat)]
+        if not (shape or stated or source.format) and len(whole) == 1:  # Messages are known under any name.
+            shape = detect_shape(columns, replace(source, columns={"messages": whole[0]}))
+            shape = shape and replace(shape, settled=False)
+        if not shape:
+            problem = f"the columns {quoted(columns)} make no {source.format or 'known'} shape"
+        elif not (problem := self._misfit(shape, chats)):
+            return shape
         if columns.keys() >= {"role", "content"}:
             raise RowError('each row is one message. Write each conversation as {"messages": [...]}.')
         known = {part: names_in(how) if isinstance(how, Template) else how for part, how in stated.items()}
         guess = guess_columns([row.values for row in self.head], known)
         guess = {part: how for part, how in guess.items() if not isinstance(stated.get(part), Template)}
-        line = recipe_line(self.source, self.data, guess, columns)
+        line = recipe_line(source, self.data, guess, columns)
         raise RowError(f"{problem}. Say which holds what, by adding a line such as this to the recipe:\n  {line}")
+
+    def _misfit(self, shape: Shape, chats: dict[str, Any]) -> str:
+        """How the values differ from what the columns' names promise."""
+        for how in shape.made.values():
+            for name in names_in(how):
+                if not any(_has(row, name) for row in self.head):
+                    raise unknown_name(name, how, list(self.columns))
+        if shape.name == "preference":
+            return ""
+        for part, name in shape.parts_among(row.values for row in self.head).items():
+            is_data = isinstance(self.columns.get(name), list | dict) and self.columns[name] and name not in chats
+            if is_data and part in ("prompt", "completion", "input", "text") and name not in shape.named:
+                return f"{quoted([name])} holds a list or an object, where text is needed"
+            if part == "messages" and name in chats and not is_answered(chats[name]) and not shape.settled:
+                others = [other for other in shape.unused(self.columns) if not is_blank(self.columns[other])]
+                if answers := [other for other in others if Column(other).says(ANSWERS)]:
+                    return f"the conversation ends without an answer, which may be in {quoted(answers)}"
+        return ""
 
 
 def _spread(row: Row, names: list[str]) -> Iterator[Row]:

@@ -1,33 +1,45 @@
 """What a column probably is, from its name and values. A guess only ever stops a run or goes into advice."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from hf_ext.data.cells import as_flag, as_json, is_blank, opened, plain
-from hf_ext.data.conversation import MEDIA, is_chat
+from hf_ext.data.conversation import MEDIA, is_answered, is_chat
 from hf_ext.data.detect import PARTS, RARER
 
 MOST_LABELS = 30
+# What an unused column may be to the task, as a message says it.
+MARK, PAIRED, ANSWER = "a preference mark", "one of a pair of answers", "a label or an answer"
+PASSAGE, THOUGHT, NOT_TEXT = "part of the question", "reasoning", "a picture or a sound, which cannot be trained on"
+
+
+def _words(*lines: str) -> list[str]:
+    return " ".join(lines).split()
+
+
 # Words in a column's name. The answers are in the order of their likelihood.
-_ANSWERS = "best completion response solution output answer answerkey correct target gold ideal reply label sentiment "
-ANSWERS = (_ANSWERS + "intent class emotion summary highlights abstract translation sql code cop category").split()
-QUESTIONS = {*PARTS["prompt"], *RARER["prompt"], "title", "headline"}
-_PASSAGES = "passage body article document paragraph story content context background schema table evidence support"
-PASSAGES = {*_PASSAGES.split(), "knowledge", "premise", "input", "option", "choice"}
-REASONING = {"reasoning", "rationale", "cot", "thinking", "think", "thought", "explanation", "solution", "scratchpad"}
-_METADATA = (
-    "id idx index uid uuid hash url link source src origin original date time timestamp year created updated author "
-    "annotator lang language split subset dataset meta metadata file filename path version license type kind format "
-    "model count len length num score start end offset note comment title name topic domain level difficulty unnamed"
+LABELS = _words("label sentiment intent class emotion")
+ANSWERS = _words("best completion response solution output answer correct target gold ideal reply", *LABELS)
+ANSWERS += _words("summary highlights abstract translation sql code cop reference category")
+QUESTIONS = {*PARTS["prompt"], *RARER["prompt"], "title", "headline"} - {"human", "user"}
+OPTIONS = _words("option choice")
+PASSAGES = _words("passage body article document paragraph story content context background schema table evidence")
+PASSAGES += _words("support knowledge premise input", *OPTIONS)
+REASONING = _words("reasoning rationale cot thinking think thought explanation exp solution scratchpad")
+WRONG = _words("incorrect wrong rejected distractor")
+PREFERENCES = _words("label desirable kto thumb up liked like good ok helpful correct accepted approved preferred")
+PREFERENCES += _words("chosen reward rating feedback upvote")
+GRADES = _words("topic type kind domain level difficulty score")  # metadata, unless a text has nothing else
+METADATA = _words(
+    "id idx index uid uuid qid pubid hash fingerprint seed url link source src origin original date time timestamp",
+    "year created updated author annotator contributor lang language split subset dataset dump meta metadata file",
+    "filename fname path version license format model count len length size num start end offset note comment title",
+    "name keyword unnamed",
+    *GRADES,
 )
-METADATA = set(_METADATA.split())
-NEVER_SHOWN = {"incorrect", "wrong", "rejected", "distractor"}
-_PREFERENCES = (
-    "label desirable kto thumb up liked like good ok helpful correct accepted approved preferred chosen reward"
-)
-PREFERENCES = {*_PREFERENCES.split(), "rating", "feedback", "upvote"}
 _MEDIA_FILE = re.compile(r"\S+\.(png|jpe?g|webp|gif|bmp|wav|mp3|flac|ogg|mp4|avi)|data:(image|audio)/.*", re.IGNORECASE)
 
 
@@ -38,7 +50,7 @@ class Column:
     values: list[Any] = field(default_factory=list)  # the first distinct ones
 
     def add(self, value: Any) -> bool:
-        """Whether it adds to what is known."""
+        """Whether the column should be judged again."""
         if len(self.values) > MOST_LABELS or is_blank(value):
             return False
         self.count += 1
@@ -46,18 +58,20 @@ class Column:
             self.values.append(value)
         return new or self.count.bit_count() == 1
 
-    @property
+    @cached_property
     def words(self) -> set[str]:
-        last = re.sub(r"(\.\d+)+$", "", self.name).split(".")[-2:]
-        last = last if last[-1] in ("text", "value") and last[0].startswith("answer") else last[-1:]
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", "_".join(last)).lower())
+        """Those of a nested name's last part, which in "answers.0.text" is the first."""
+        last = re.sub(r"(\.\d+|(?<=.)\.(text|value))+$", "", self.name).rpartition(".")[2]
+        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", last).lower())
         return {*words, *(word.removesuffix("s") for word in words)}
+
+    def says(self, *words: Iterable[str]) -> bool:
+        return any(not self.words.isdisjoint(some) for some in words)
 
     @property
     def is_metadata(self) -> bool:
-        return bool(self.words & METADATA) and not (
-            self.words <= {"source", "src", "comment", "text"} and self.is_prose
-        )
+        is_text = self.says(PASSAGES, ["text", "code", "sentence"]) or self.words <= {"source", "src", "comment"}
+        return self.says(METADATA) and not self.says(LABELS) and not (is_text and self.is_prose)
 
     @property
     def is_prose(self) -> bool:
@@ -74,116 +88,109 @@ class Column:
     @property
     def is_marks(self) -> bool:
         flags = set(map(as_flag, self.values))
-        varies = len(flags) == 2 and not self.is_metadata
-        return bool(flags) and None not in flags and (varies or bool(self.words & PREFERENCES))
+        varies = len(flags) == 2 and (not self.is_metadata or self.says(["score"]))
+        return None not in flags and (varies or self.says(PREFERENCES))
 
     @property
     def is_media(self) -> bool:
-        value = next(iter(self.values), None)
-        value = value[0] if isinstance(value, list) else value
+        value = self.values[0][0] if isinstance(self.values[0], list) else self.values[0]
         is_file = isinstance(value, str) and _MEDIA_FILE.fullmatch(value[:500]) and "url" not in self.words
         return bool(MEDIA.search(plain(self.name)) or is_file or (isinstance(value, dict) and "bytes" in value))
 
 
 def bearing(column: Column, beside_text: bool, used: list[str]) -> str | None:
-    """What an unused column probably is to the task, if anything. `used` is the text of a row that has it."""
-    words = column.words
-    if not column.values:
-        return None
-    if column.is_media:
-        return "a picture or a sound, and only text can be trained on"
-    if plain(column.name) in PARTS["chosen"] + PARTS["rejected"]:
-        return "one of a pair of answers"
-    if column.is_marks and not beside_text:
-        return "marks"
-    if column.is_metadata:
-        return None
-    # Many sets have a copy of the question, or the whole row rendered as one text.
+    """What an unused column probably is to the task, if anything. `used` holds the texts of its first row."""
     value = column.values[0]
+    if column.is_media:
+        return NOT_TEXT
+    if plain(column.name) in PARTS["chosen"] + PARTS["rejected"] and not column.is_marks:
+        return PAIRED
+    if column.is_marks and not beside_text:
+        return MARK
+    if column.is_metadata:
+        return ANSWER if beside_text and column.words <= {*GRADES} and column.is_labels else None
+    # Many sets have a copy of the question, or the whole row rendered as one text.
     text = value.strip() if isinstance(value, str) else "\0"
-    is_copy = any(text == other or (len(text) > 20 and text in other) for other in used)
-    if is_copy or (
-        used and len(text) > len(used[-1]) and all(other[:40].partition("\n")[0] in text for other in used[-2:])
-    ):
+    if any(text == other or (len(text) > 20 and text in other and not beside_text) for other in used):
         return None
     if beside_text:
-        is_task = words.intersection(ANSWERS) or column.is_labels or column.is_marks or column.is_prose
-        return "a label or an answer" if is_task or is_chat(opened(value)) else None
-    if words & REASONING and isinstance(value, str | list):
-        return "reasoning"
-    if words & PASSAGES and isinstance(value, str | list | dict):
-        return "part of the question"
-    other = words & {*ANSWERS, *QUESTIONS, *NEVER_SHOWN, "system", "generation", "feedback", "test"}
-    return (
-        "part of the question" if column.is_prose and len(column.values) >= min(2, column.count) and not other else None
-    )
+        is_task = column.says(ANSWERS) or column.is_labels or column.is_marks or column.is_prose
+        return ANSWER if is_task or is_chat(opened(value)) else None
+    if column.says(REASONING) and isinstance(value, str | list):
+        return THOUGHT
+    if used and all(other[:40].partition("\n")[0] in text for other in used[-2:]):
+        return None
+    if column.says(PASSAGES) and isinstance(value, str | list | dict):
+        return PASSAGE
+    is_known = column.says(ANSWERS, QUESTIONS, WRONG, ["system", "generation", "feedback", "test"])
+    return PASSAGE if column.is_prose and len(column.values) >= min(2, column.count) and not is_known else None
 
 
 def guess_columns(rows: list[dict[str, Any]], known: dict[str, Any]) -> dict[str, Any]:
     """The likeliest `columns` for these rows, around the parts in `known`."""
     found: dict[str, Column] = {}
-    for row in rows:
-        for name, value in _leaves(row, ""):
-            found.setdefault(name, Column(name)).add(value)
+    for name, value in (leaf for row in rows for leaf in _leaves(row, "")):
+        found.setdefault(name, Column(name)).add(value)
     taken = as_json(list(known.values()))
-    columns = [c for c in found.values() if c.values and not c.is_media and as_json(c.name) not in taken]
-    if chats := [column.name for column in columns if is_chat(opened(column.values[0]))]:
-        answers = [name for name in chats if Column(name).words.intersection(ANSWERS)]
-        if len(answers) == 1 and len(chats) == 2:
-            return {"prompt": next(name for name in chats if name not in answers), "completion": answers[0]} | known
-        if known.keys().isdisjoint(["prompt", "completion"]) and not any(
-            c.words & {"answer", "response"} for c in columns
-        ):
-            return {"messages": chats[0]} | known
-    telling = [c for c in columns if not c.is_metadata or c.words & QUESTIONS and c.words.isdisjoint({"id", "type"})]
-    columns = [
-        column for column in (telling if len(telling) > 1 - len(known) else columns) if not column.words & NEVER_SHOWN
-    ]
-    if not columns or (len(columns) == 1 and not known):
-        first = columns[0] if columns else Column("COLUMN", values=[""])
-        return known or {"messages" if isinstance(first.values[0], list) else "text": first.name}
+    usable = [c for c in found.values() if c.values and not (c.is_media or c.says(WRONG) or as_json(c.name) in taken)]
+    usable = [column for column in usable if plain(column.name) not in PARTS["system"] + PARTS["tools"]]
+    for column in usable if known.keys().isdisjoint(["prompt", "completion"]) else ():
+        if is_chat(chat := opened(column.values[0])) and not column.says(ANSWERS):
+            if len(usable) == 1 or is_answered(chat):
+                return {"messages": column.name} | known
+            return guess_columns(rows, known | {"prompt": column.name})
 
-    def rank(column: Column) -> tuple:
-        word = min((ANSWERS.index(word) for word in column.words.intersection(ANSWERS)), default=len(ANSWERS))
-        is_number = all(re.fullmatch(r"-?[\d.]+", str(value)) for value in column.values)
-        asks = bool(column.words & QUESTIONS)
-        return word, not column.is_labels, asks, is_number, len(column.words), -columns.index(column)
+    columns = [c for c in usable if not c.is_metadata or (c.says(QUESTIONS) and not c.says(["id", "type"]))]
+    if len(columns) + len(known) < 2:
+        is_corpus = columns and (columns[0].is_prose or isinstance(columns[0].values[0], list))
+        columns = [c for c in usable if c in columns or not is_corpus or (c.says(GRADES) and c.is_labels)]
+    if not columns or len(columns) + len(known) < 2:
+        only = columns[0] if columns else Column("COLUMN", values=[""])
+        return known or {"messages" if isinstance(only.values[0], list) else "text": only.name}
 
     parts = {}
-    if "completion" not in known and "chosen" not in known:
-        named = [column for column in columns if column.words.intersection(ANSWERS) and not column.words & QUESTIONS]
-        answer = min(named, key=rank) if named else min(columns, key=lambda c: (*rank(c)[1:3], rank(c)[-1]))
+    if known.keys().isdisjoint(["completion", "chosen"]):
+        columns.remove(answer := _answer_among(columns))
         parts["completion"] = answer.name
-        columns.remove(answer)
-    if thoughts := [column for column in columns if column.words & REASONING][: len(columns) - 1]:
-        parts["reasoning"] = thoughts[0].name
-    # Another spelling of the answer would give it away.
-    asked = [
-        c
-        for c in columns
-        if c.is_prose
-        and c.words & {"code", "sql", "abstract"}
-        or c.words & QUESTIONS
-        or not (c.is_labels or c.words & {*ANSWERS, *REASONING})
-    ]
-    names = [column.name for column in asked or columns]
+    for thought in [column for column in columns if column.says(REASONING) and len(columns) + len(known) > 1][:1]:
+        columns.remove(thought)
+        parts["reasoning"] = thought.name
+
+    def may_be_shown(column: Column) -> bool:
+        """Another spelling of the answer would give it away."""
+        is_material = column.is_prose and column.says(["code", "sql", "abstract"])
+        return (
+            is_material or column.says(QUESTIONS, OPTIONS) or not (column.is_labels or column.says(ANSWERS, REASONING))
+        )
+
+    names = [column.name for column in list(filter(may_be_shown, columns)) or columns]
     return ({"prompt": names[0] if len(names) == 1 else names} if names else {}) | parts | known
+
+
+def _answer_among(columns: list[Column]) -> Column:
+    def by_name(column: Column) -> tuple:
+        is_number = all(re.fullmatch(r"-?[\d.]+", str(value)) for value in column.values)
+        return min(map(ANSWERS.index, column.words.intersection(ANSWERS))), is_number, len(column.words)
+
+    if named := [column for column in columns if column.says(ANSWERS) and not column.says(QUESTIONS)]:
+        return min(named, key=by_name)
+    if len(unasked := [column for column in columns if not column.says(QUESTIONS - {"query"})]) < len(columns):
+        columns = [column for column in unasked if column.is_prose] or unasked or columns
+    return ([column for column in columns if column.is_labels] or columns)[-1]
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Each value under its nested name. Of several acceptable answers, the first stands for all."""
-    words = Column(name).words
-    if isinstance(value, dict) and not is_chat(value) and not (words & {"option", "choice", "output", "response"}):
-        if not words & {"meta", "metadata"} and "bytes" not in value:
-            for key, entry in value.items():
-                yield from _leaves(entry, f"{name}.{key}" if name else key) if key.strip() else ()
-    elif isinstance(value, list) and value and not is_chat(value) and not words & {"option", "choice"}:
-        if words & {"answer", "ideal", "output", "response", "target"}:
-            yield from _leaves(value[0], f"{name}.0")
-        elif isinstance(value[0], dict):
-            for entry in value[:MOST_LABELS]:
-                yield from _leaves(entry, name)
-        else:
-            yield name, value
+    column = Column(name)
+    if is_chat(value) or column.says(OPTIONS, ["meta", "metadata"]):
+        yield name, value
+    elif isinstance(value, dict) and "bytes" not in value and not column.says(["output", "response"]):
+        for key in filter(str.strip, value):
+            yield from _leaves(value[key], f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and value and column.says(["answer", "ideal", "output", "response", "target"]):
+        yield from _leaves(value[0], f"{name}.0")
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for entry in value[:MOST_LABELS]:
+            yield from _leaves(entry, name)
     else:
         yield name, value

@@ -58,6 +58,8 @@ class Prompting:
         messages = row.messages
         while messages and messages[-1]["role"] == "assistant":
             messages = messages[:-1]
+        if not messages:
+            raise UserError("The row has no question in it.")
         return Request(messages, row.tools, row.template_kwargs)
 
     @property

@@ -71,7 +71,7 @@ class Shape:
             messages[-1]["reasoning_content"] = cells.written(parts["reasoning"], False)
         asked = [message for message in messages if message["role"] in ("user", "tool")]
         if not any(m["content"].strip() for m in asked or messages if m["role"] != "assistant"):
-            messages = untrained(messages)  # An answer to nothing: the row is dropped.
+            messages = untrained(messages)  # Nothing is asked in it.
         return conversation_from(
             self._with_system(messages, parts.get("system")),
             self.settled,
@@ -122,10 +122,11 @@ class Shape:
         if "chosen" in parts and answer[0]["role"] != "assistant":  # It repeats the prompt.
             return answer
         if "messages" in parts:
-            return messages_from(parts["messages"]) + answer
+            earlier = messages_from(parts["messages"])
+            return (earlier[:-1] if earlier and earlier[-1]["role"] == "assistant" else earlier) + answer
         prompt = self._turns("prompt", parts, "user")
         if (extra := self._text("input", parts)).strip():
-            if is_chat(parts.get("prompt")):
+            if is_chat(opened(parts.get("prompt"))):
                 raise RowError(
                     "the prompt is a list of messages, which leaves the input no place. "
                     'Put it in a message, or leave it out with "columns": {"input": null}.'
@@ -133,12 +134,14 @@ class Shape:
             text = prompt[0]["content"]
             prompt[0]["content"] = text + input_separator + extra if text else extra
         if prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():
-            answer = untrained(answer)
+            return []  # An answer to nothing: the row is dropped.
         return _history(parts.get("history")) + untrained(prompt) + answer
 
     def _turns(self, part: str, parts: dict[str, Any], role: str) -> list[Message]:
-        value = opened(parts.get(part)) if self.name == "preference" else parts.get(part)
-        if not isinstance(value, str) and is_chat(value):
+        value = parts.get(part)
+        if self.name == "preference" or self.required.get("prompt") in self.named and part == "prompt":
+            value = opened(value)
+        if is_chat(value):
             return messages_from(value if isinstance(value, list) else [value])
         return [{"role": role, "content": self._text(part, parts)}]
 

@@ -168,13 +168,13 @@ class Renderer:
         case = (gap, system, bool(tools), thinned, min(len(before), 4), min(len(row.messages) - len(before), 4))
         if (length := self._headers.get(case)) is None:
             prompt = self._apply(before, tools, prompt=True)
-            tail = MARKER.split(prompt)[-1]
+            given, there = (MARKER.split(prompt)[-1], text[start:]) if thinned else (MARKER.sub("", prompt), text)
+            if not there.startswith(given):
+                raise _other_prompt(len(before), given, there[: len(there) - len(text) + end])
             if prompt == self._apply(before, tools):  # No generation prompt: the header is all before a plain answer.
                 prompt = self._apply([*before, {"role": "assistant", "content": PROBE}], tools)
-                tail = MARKER.split(prompt.partition(PROBE)[0])[-1]
-            elif not (text.startswith(tail, start) if thinned else text.startswith(MARKER.sub("", prompt))):
-                raise _other_prompt(len(before), *((tail, gap) if thinned else (MARKER.sub("", prompt), text[:end])))
-            length = len(_shared_start(gap, tail))
+                prompt = prompt.partition(PROBE)[0]
+            length = len(_shared_start(gap, MARKER.split(prompt)[-1]))
             if len(self._headers) < 10_000 and len(gap) < 1000:
                 self._headers[case] = length
         return length

@@ -39,6 +39,8 @@ def template_advice(renderer: Renderer, row: Conversation, recipe_kwargs: dict[s
     if not keys:
         return 'Change the row, or set "chat_template" to a Jinja file that can.'
     advice = f"Add this line to the recipe:\n  {as_json(keys)[1:-1]}"
+    if recipe_kwargs.keys() & set(_SWITCHES) and "chat_template_kwargs" in keys:
+        advice += '\nIf other rows need the present value, give each row "chat_template_kwargs" of its own.'
     if (last := {"train_on": "last_answer"}) in lines and keys != last:
         advice += f"\nOr, to keep the template and train only each row's last answer:\n  {as_json(last)[1:-1]}"
     return advice

@@ -1,0 +1,183 @@
+"""Whatever is refused comes with lines for the recipe, and each of them works as it is printed."""
+
+import json
+
+import pytest
+
+from hf_ext.data import prepare_data
+from hf_ext.recipe import load_recipe
+from hf_ext.system.errors import UserError
+from tests.data.rows import TEMPLATES, advice, answers, assistant, pairs, trained, user
+
+PASSAGE, CHAT = "A shelf holds nine red jars.", [user("Q"), assistant("A")]
+TURNS = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "EARLIER"}, {"from": "human", "value": "No."}]
+THINKING = "<think>\nR\n</think>\n\nA"
+
+
+@pytest.fixture
+def run(write, tokenizer, tmp_path):
+    def run(**keys):
+        recipe = write(json.dumps({"model_name_or_path": "org/model", "eval_size": 0, **keys}), "recipe.json")
+        data = load_recipe([recipe]).data
+        return prepare_data(data, tokenizer, max_length=2048, seed=0, cache_dir=str(tmp_path / ".cache"))
+
+    return run
+
+
+@pytest.fixture
+def advised(run):
+    """The data as each of the refusal's lines prepares it, the first line first."""
+
+    def advised(**keys):
+        with pytest.raises(UserError) as refusal:
+            run(**keys)
+        assert advice(refusal.value), refusal.value
+        return [run(**keys | line) for line in advice(refusal.value)]
+
+    return advised
+
+
+def asked(tokenizer, row):
+    return tokenizer.decode(row["input_ids"]).rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "answer"),
+    [
+        ({"text": "T", "label": "good"}, "T", "good"),
+        ({"text": "T", "label": 0, "label_name": "bad"}, "T", "bad"),
+        ({"text": PASSAGE, "summary": "Jars."}, PASSAGE, "Jars."),
+        ({"title": "T", "description": "D", "label_int": 1, "label": "World"}, "title: T\ndescription: D", "World"),
+        ({"Type": "x", "Question": "Q", "Best Answer": "A", "Incorrect Answers": "B", "Source": "s"}, "Q", "A"),
+        ({"body": "B", "question": "Q", "answer": 5}, "body: B\nquestion: Q", "5"),
+        ({"setting": PASSAGE, "question": "Q", "answer": "A"}, f"setting: {PASSAGE}\nquestion: Q", "A"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "question: Q\nchoices: x\ny", "1"),
+        ({"question": "Q", "reasoning": "R", "answer": "A"}, "Q", THINKING),
+        ({"Question": "Q", "Complex_CoT": "Q? A", "Response": "A"}, "Q", "<think>\nQ? A\n</think>\n\nA"),
+        ({"question": "Q", "options": ["x"], "rationale": "R", "correct": "A"}, "question: Q\noptions: x", THINKING),
+        ({"context": "C", "question": "Q", "answers": {"text": ["A", "B"]}}, "context: C\nquestion: Q", "A"),
+        ({"version": 1, "data": [{"question": "Q", "answer": "A"}]}, "Q", "A"),
+        (
+            {"data": [{"paragraphs": [{"context": "C", "qas": [{"question": "Q", "answers": [{"text": "A"}]}]}]}]},
+            "context: C\nquestion: Q",
+            "A",
+        ),
+        ({"instruction": "Q", "output": {"a": [1]}}, "Q", '{"a": [1]}'),
+        ({"translation": {"de": "D", "en": "E"}}, "D", "E"),
+        ({"messages": [*CHAT, user("Q2")], "answer": "A2"}, "Q2", "A2"),
+        ({"messages": CHAT, "image": "1.png"}, "Q", "A"),
+        ({"question": "Q", "answer": "A", "scan": {"bytes": "x", "path": None}}, "Q", "A"),
+        ({"messages": [{**user("Q"), "images": ["1.png"]}, assistant("A")]}, "Q", "A"),
+        ({"messages": [user("Q"), assistant("A", skip=False)]}, "Q", "A"),
+        ({"conversations": TURNS, "chosen": {"from": "gpt", "value": "A"}, "rejected": TURNS[1]}, "No.", "A"),
+        ({"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": []}, "Q", "A"),
+        ({"prompt": "Q", "chosen": CHAT, "rejected": [user("Q"), assistant("B")], "messages": CHAT}, "Q", "A"),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, "Q", "A"),
+    ],
+)
+def test_the_first_line_advised_trains_what_the_rows_mean(row, prompt, answer, write, advised, tokenizer):
+    first, *_ = advised(dataset=write([row]))
+    assert (asked(tokenizer, first.train[0]), answers(tokenizer, first.train)) == (prompt, [answer])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Q", "context": "", "response": "A", "category": "open_qa"},
+        {"instruction": "Q", "input": "", "output": "A", "text": "Below is a task to be done. Q Response: A"},
+        {"id": "t0.1", "system_prompt": "", "question": "Q", "response": "A"},
+        {"prompt": "Q", "prompt_id": "0", "messages": CHAT, "images": []},
+        {"query": "Q", "response": "A", "original_question": PASSAGE, "type": "x"},
+        {"problem": "Q", "solution": "A", "answer": "1", "level": 1},
+        {"inputs": "Q", "targets": "A"},
+        {"dialog": CHAT},
+    ],
+)
+def test_published_columns_that_are_no_part_of_the_task_need_no_key(row, write, run, tokenizer):
+    train = run(dataset=write([row | {"index": index} for index in range(2)])).train
+    assert (asked(tokenizer, train[0]), answers(tokenizer, train)) == ("Q", ["A", "A"])
+
+
+def test_labels_under_any_name_are_told_from_a_corpus_with_metadata(write, run, advised, tokenizer):
+    rows = [{"text": f"{PASSAGE} {i}", "language": "ab"[i % 2], "url": f"u{i}"} for i in range(8)]
+    assert run(dataset=write(rows)).summary.sources[0].shape == "text"
+    first, _ = advised(dataset=write([row | {"mood": "xy"[i % 2]} for i, row in enumerate(rows)]))
+    assert answers(tokenizer, first.train) == list("xy" * 4)
+
+
+@pytest.mark.parametrize("keys", [{}, {"dataset_format": "messages"}], ids=str)
+@pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0), ("TRUE", "false")])
+def test_answers_marked_false_are_trained_only_if_columns_says_so(yes, no, keys, write, advised, tokenizer):
+    chats = [([*CHAT, user("Q"), assistant("GOOD")], yes), *[([user("Q"), assistant("BAD")], no)] * 3]
+    sft, every = advised(dataset=write([{"messages": chat, "label": mark} for chat, mark in chats]), **keys)
+    assert answers(tokenizer, sft.train) == ["GOOD"] and "3 of 4 rows are left out" in sft.summary.notes[0]
+    assert len(every.train) == 4 and every.fingerprint != sft.fingerprint
+
+
+@pytest.mark.parametrize("keys", [{}, {"objective": "sft"}], ids=str)
+def test_marks_under_an_unusual_name_are_never_taken_for_a_preference(keys, write, advised, tokenizer):
+    path = write([{"question": "Q", "answer": str(toxic), "toxic": toxic} for toxic in (False, True)])
+    assert [answers(tokenizer, each.train) for each in advised(dataset=path, **keys)] == [["False", "True"], ["True"]]
+
+
+@pytest.mark.parametrize("in_another_file", [False, True])
+@pytest.mark.parametrize(
+    ("late", "shown"),
+    [({"passage": "P"}, "passage: P"), ({"reasoning": "R"}, "<think>\nR"), ({"label": False}, "q299")],
+)
+def test_a_late_column_stops_the_run_as_an_early_one_does(late, shown, in_another_file, write, advised, tokenizer):
+    last = [{"question": "Q", "answer": "A", **late}]
+    path = write(pairs(300) + ([] if in_another_file else last), "data/a.jsonl")
+    if in_another_file:
+        write(last, "data/b.jsonl")
+    first, _ = advised(dataset=path.removesuffix("a.jsonl"))
+    assert shown in tokenizer.decode(first.train[-1]["input_ids"])
+
+
+def test_a_late_column_of_no_importance_is_named(write, run):
+    path = write([*pairs(300), {"question": "Q", "answer": "A", "id": 7}])
+    for _ in ("prepared", "from the cache"):
+        assert run(dataset=path).summary.notes == ['rows.jsonl: read without "id", first seen in rows.jsonl line 301.']
+
+
+@pytest.mark.parametrize("key", ["dataset", "eval_dataset"])
+def test_advice_for_one_source_leaves_the_others_alone(key, write, advised, tokenizer):
+    good, labels = write(pairs(1)), write("text,label\nT,L\n", "labels.csv")
+    first, _ = advised(**{"dataset": good, "eval_size": None} | {key: [write(pairs(1), "more.jsonl"), labels]})
+    rows = first.train if key == "dataset" else [row for source in first.eval.values() for row in source]
+    assert answers(tokenizer, rows) == ["q0", "L"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"prompt_template": "{review}"}, {"dataset_format": "messages"}, {"prompt_template": "${review}"}], ids=str
+)
+def test_advice_fits_the_keys_that_are_set(keys, write, advised, tokenizer):
+    answer = "answer" if "$" in str(keys) else "label"
+    (first,) = advised(dataset=write([{"review": "R", answer: "L"}]), **keys)
+    assert (asked(tokenizer, first.train[0]), answers(tokenizer, first.train)) == ("R", ["L"])
+
+
+@pytest.mark.parametrize(
+    ("name", "chat"),
+    [
+        ("deepseek_r1_distill", CHAT),
+        ("deepseek_r1_distill", [user("Q"), assistant(THINKING)]),
+        ("nemotron_3_nano", CHAT),
+        ("qwen3_5_think", CHAT * 2),
+        ("qwen3_5_nothink", [user("Q"), assistant("A", reasoning_content="R")]),
+    ],
+)
+def test_after_the_advice_an_answer_follows_the_prompt_of_generation(name, chat, write, run, tokenizer):
+    keys = {"dataset": write([{"messages": chat}]), "chat_template": name}
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    with pytest.raises(UserError, match="line 1: the chat template cannot") as refusal:
+        run(**keys)
+    assert advice(refusal.value)
+    for line in advice(refusal.value):
+        prepared = run(**keys | line)
+        row, kwargs = prepared.train[0], prepared.summary.prompting.chat_template_kwargs
+        assert (TEMPLATES / f"{(keys | line)['chat_template']}.jinja").read_text() == tokenizer.chat_template
+        assert (keys | line)["chat_template"][:5] == name[:5]
+        before = chat[:-1] if "train_on" in line else chat[:1]
+        prompt = tokenizer.apply_chat_template(before, add_generation_prompt=True, tokenize=False, **kwargs)
+        assert tokenizer.decode(row["input_ids"]).startswith(prompt + trained(tokenizer, row)[0])
