@@ -102,13 +102,14 @@ class Renderer:
             found.setdefault(marked.owners[number][0], []).append(place)
         bounds = [first[number] for number in order] + [len(text)]
         everywhere = [0] + [position for _, position in positions]
+        thinned = removed > 0 or not messages[0].get("content", "").strip()
         spans, stops = [], set()
         for index in conversation.answers:
             begin, last = found[index][0], found[index][-1]
             if last - begin + 1 != len(found[index]):
                 raise RowError(f"the chat template cannot keep message {index + 1} in one piece.")
             gap = everywhere[bisect.bisect_left(everywhere, bounds[begin], 1) - 1]
-            start = gap + self._header(text, gap, bounds[begin], marked.messages[:index], conversation, removed > 0)
+            start = gap + self._header(text, gap, bounds[begin], marked.messages[:index], conversation, thinned)
             end, stop = self._end(text, bounds[last], bounds[last + 1], messages[index])
             if stretches := conversation.stretches.get(index):
                 spans += _partly(text, start, end, messages[index].get("content", ""), stretches)
@@ -159,7 +160,8 @@ class Renderer:
     def _header(self, text: str, start: int, end: int, before: list[Message], row: Conversation, thinned: bool) -> int:
         """How much of the text between two messages the model is given when it is asked for the second.
 
-        All that it is given must be there. With `thinned`, the template has taken reasoning out of earlier turns.
+        All that it is given must be there. Only its end is compared if `thinned`: the template may have taken
+        out earlier reasoning, or an empty system message.
         """
         gap, tools = text[start:end], row.tools
         if not before:
