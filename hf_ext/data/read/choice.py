@@ -56,7 +56,7 @@ class Choice:
                 raise UserError(
                     f"{source.path} has no files for the split: none matches {', '.join(patterns)} of its card."
                 )
-            self.names.remove("README.md")
+            self.names = [name for name in self.names if name != card.name]
             self.leave("as its card says", lambda name: name not in found)
         else:
             self.leave("as hidden", HIDDEN.match)

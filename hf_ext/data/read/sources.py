@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from hf_ext.data.read.choice import FORMATS, Choice, shown_name
-from hf_ext.data.read.formats import kind_of, read_rows
+from hf_ext.data.read.formats import DOCUMENTS, kind_of, read_rows
 from hf_ext.data.read.hub_dataset import HubRepo
 from hf_ext.data.read.local import LocalFile, files_in, matches
 from hf_ext.data.read.row import OpenFile, Row
@@ -90,6 +90,9 @@ def _local_files(
             choice.take_split(None, for_eval)
         else:
             choice.take_all(for_eval)
+    pages = [name for name in choice.names if kind_of(name) in DOCUMENTS]
+    if len(empty := {name for name in pages if not (folder / name).stat().st_size}) < len(choice.names):
+        choice.leave("as empty", empty.__contains__)
     first = {os.path.realpath(folder / name): name for name in reversed(choice.names)}
     once = set(first.values())
     choice.leave("as another name of a file that is", lambda name: name not in once)

@@ -40,7 +40,7 @@ def table_rows(source: OpenFile, file: IO[str], is_header: IsHeader, notes: list
     while header and not header[-1].strip():
         header.pop()
     # "a, b" is typed with a space after every separator; a space in only some places belongs to the text.
-    unquoted = [re.sub(r'"[^"]*("|$)', "", line) for line in head[above : above + 2]]
+    unquoted = [re.sub(rf'[{delimiter}]?"[^"]*("|$)', "", line) for line in head[above : above + 2]]
     spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in unquoted)
     body = itertools.chain(head[start:], lines)
     table = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)

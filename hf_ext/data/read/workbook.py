@@ -22,9 +22,8 @@ _FILLED_CELL = re.compile(rb"""[<:]c (?:[^<>]* )??r=["']([A-Z]{1,3})(\d{1,9})["'
 def workbook_rows(source: OpenFile, file: IO[bytes], is_header: IsHeader, notes: list[str]) -> Iterator[Row]:
     _check_size(source.name, file)
     file.seek(0)
-    if not (sheet := _sheet(source, file, notes)).start:
-        return
-    left = sheet.start[1]
+    sheet = _sheet(source, file, is_header, notes)
+    _, left = sheet.start or (0, 0)
     cells: Iterator[Any] = sheet.iter_rows(preserve_errors=True)
     rows = {number: row for number, row in enumerate(cells, 1) if row.count("") < len(row)}
     for (top, column), (bottom, _) in sheet.merged_cell_ranges:
@@ -73,24 +72,31 @@ def _column_number(letters: bytes) -> int:
     return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
-def _sheet(source: OpenFile, file: IO[bytes], notes: list[str]) -> CalamineSheet:
+def _sheet(source: OpenFile, file: IO[bytes], is_header: IsHeader, notes: list[str]) -> CalamineSheet:
     book, asked = load_workbook(file), source.source.sheet
-    sheets = {s.name: s.visible for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet}
-    if not sheets:
-        raise UserError(f"{source.name} has no sheet of cells.")
-    names = [name for name in sheets if name.lower() == asked.lower()] if asked else list(sheets)
-    if not asked and len(names) > 1:
-        filled = [name for name in names if book.get_sheet_by_name(name, load_merged_cells=False).start]
-        names = [name for name in filled if sheets[name] == SheetVisibleEnum.Visible] or filled or names[:1]
-        if hidden := [name for name in filled if name not in names]:
-            notes.append(f"{source.name}: not read, as a hidden sheet: {', '.join(hidden)}.")
-    if len(names) != 1:
-        names = names or list(sheets)
+    visible = {
+        s.name: s.visible == SheetVisibleEnum.Visible for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet
+    }
+    named = [name for name in visible if asked and name.lower() == asked.lower()]
+    sheets = [book.get_sheet_by_name(name, load_merged_cells=True) for name in named or visible]
+    if not (filled := [sheet for sheet in sheets if sheet.start]):
+        raise source.error(1, "the file has no rows.")
+
+    def has_shape(sheet: CalamineSheet) -> bool:
+        return any(is_header(list(map(_shown, row))) for row in sheet.to_python(nrows=HEADER_SEARCH_LINES))
+
+    rivals = [sheet for sheet in filled if visible[sheet.name]] or filled
+    best = max(rivals, key=lambda sheet: (has_shape(sheet), sheet.height))
+    if has_shape(best):  # Beside it, one column of other text is a "Read me".
+        rivals = [sheet for sheet in rivals if sheet.width > 1 or has_shape(sheet)]
+    if rivals[1:] or (asked and not named):
         raise UserError(
-            f"{source.name} has the sheets {', '.join(names)}. Name one, as in "
-            f"{source_with(source.source, sheet=names[0])}, or list a source for each."
+            f"{source.name} has the sheets {', '.join(sheet.name for sheet in filled)}. Name one, as in "
+            f"{source_with(source.source, sheet=best.name)}, or list a source for each."
         )
-    return book.get_sheet_by_name(names[0], load_merged_cells=True)
+    if others := [sheet.name for sheet in filled if sheet is not best]:
+        notes.append(f"{source.name}: not read, as a hidden sheet or one of notes: {', '.join(others)}.")
+    return best
 
 
 def _shown(cell: Any) -> str:

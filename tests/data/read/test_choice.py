@@ -56,6 +56,12 @@ def test_a_hidden_folder_is_named_once(find):
     assert find(["a.jsonl", ".git/a.json", ".git/b/c.txt"])[1].endswith("as hidden: .git/.")
 
 
+def test_an_empty_page_is_named_and_does_not_stop_the_run(find, write):
+    write("", "set/stub.md")
+    names, notes = find(["a.md"])
+    assert names == ["a.md"] and "as empty: stub.md" in notes
+
+
 def test_test_data_alone_is_trained_only_when_it_is_asked_for(find):
     with pytest.raises(UserError, match='no files for the split "train"') as refusal:
         find(["test.jsonl"])

@@ -97,6 +97,7 @@ def test_a_float32_answer_is_the_number_that_was_stored(nested, prepare, tokeniz
     "content",
     [
         'question, answer\n"Is it 1,000?", "1,000"\nq, a\n',
+        'id, question, answer\n1, Is it?,"1,000"\n2, q, a\n',
         'question,answer,"Notes\n(optional)"\n"Is it 1,000?","1,000",\nq,a,n\n',
     ],
 )

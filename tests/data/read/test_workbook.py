@@ -72,12 +72,12 @@ def test_of_several_sheets_one_must_be_named(save, prepare, tokenizer):
     assert first.fingerprint != second.fingerprint
 
 
-def test_a_hidden_sheet_is_named_and_not_read(save, prepare, tokenizer):
+def test_a_hidden_sheet_and_one_of_notes_are_named_and_not_read(save, prepare, tokenizer):
     def hide(sheet):
         sheet.parent["Old"].sheet_state = "hidden"
 
-    prepared = prepare(save([HEADER, ["q", "a"]], hide, Old=[HEADER, ["q", "b"]]))
-    assert answers(tokenizer, prepared.train) == ["a"] and "hidden sheet: Old" in prepared.summary.notes[0]
+    prepared = prepare(save([["Exported today"]], hide, Old=[HEADER, ["q", "b"]], New=[HEADER, ["q", "a"]]))
+    assert answers(tokenizer, prepared.train) == ["a"] and "notes: Sheet, Old" in prepared.summary.notes[0]
 
 
 @pytest.mark.parametrize("cell", ["CA1000000", "XFD1048576"])
