@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from hf_ext.api import Run, load, train
     from hf_ext.recipe.fields import DataArguments, ModelArguments
     from hf_ext.system.errors import RunError, UserError
-    from hf_ext.trainer import Trainer, TrainingArguments
+    from hf_ext.trainer import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
     from hf_ext.trainer.sft import SFTConfig, SFTTrainer
 
 __all__ = [
@@ -22,6 +22,8 @@ __all__ = [
     "ModelArguments",
     "SFTConfig",
     "SFTTrainer",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
     "Trainer",
     "TrainingArguments",
 ]
@@ -33,6 +35,8 @@ _HOMES = {
     "ModelArguments": "recipe.fields",
     "SFTConfig": "trainer.sft",
     "SFTTrainer": "trainer.sft",
+    "Seq2SeqTrainer": "trainer",
+    "Seq2SeqTrainingArguments": "trainer",
     "Trainer": "trainer",
     "TrainingArguments": "trainer",
 }

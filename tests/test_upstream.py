@@ -25,13 +25,16 @@ PRIVATE = {
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
         _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
+        config._experts_implementation_internal
         generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats""",
-    "torch": """_dynamo.mark_dynamic Tensor._base _softmax_backward_data ops.aten._flash_attention_forward
+    "torch": """_dynamo.mark_dynamic _inductor Tensor._base _softmax_backward_data ops.aten._flash_attention_forward
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
         ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
         ops.mkldnn._reorder_linear_weight ops.mkldnn._is_mkldnn_bf16_supported
         distributed.fsdp.FSDPModule._get_fsdp_state distributed.distributed_c10d._abort_process_group
-        nn.modules.module._global_forward_hooks nn.modules.module._global_forward_pre_hooks""",
+        nn.modules.module._global_forward_hooks nn.modules.module._global_forward_pre_hooks
+        nn.modules.module._global_backward_hooks nn.modules.module._global_backward_pre_hooks
+        Tensor._post_accumulate_grad_hooks utils.hooks.RemovableHandle.next_id""",
     "compiled": "_orig_mod",
     "dataset": "_indices",
     "sft": "_send_telemetry",

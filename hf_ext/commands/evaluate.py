@@ -22,6 +22,7 @@ from hf_ext.model.quantize import keep_bias_in_fp32
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
 from hf_ext.recipe import load_recipe
+from hf_ext.step.fast_step import mean_loss
 from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
 from hf_ext.trainer import Trainer, TrainingArguments
@@ -125,8 +126,7 @@ def _scores(model: Any, args: Any, sources: dict[str, Any]) -> dict[str, Score]:
     for name, rows in sources.items():
         losses = trainer.example_losses(rows)
         tokens = sum(each.labelled for each in losses)
-        loss = sum(each.loss_sum for each in losses) / tokens
-        correct = sum(each.correct for each in losses)
+        loss, correct = mean_loss(losses), sum(each.correct for each in losses)
         scores[name] = Score(len(losses), tokens, loss, torch.tensor(loss).exp().item(), correct / tokens)
     return scores
 

@@ -2,7 +2,7 @@
 
 import io
 import math
-from contextlib import nullcontext, redirect_stderr
+from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,13 +17,14 @@ from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.recipe import Recipe
 from hf_ext.runner.start import training_arguments
 from hf_ext.step.layers import attention
+from hf_ext.step.layers.lora import is_plain_lora
 from hf_ext.step.memory.budget import MB, budget_bytes
 from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.state import Engine
 from hf_ext.step.parts import Parts, causal_lm, find_parts
-from hf_ext.step.planner import one_line
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.rows.plan import Plan
+from hf_ext.step.setbacks import on_trial
 from hf_ext.system.attributes import replaced
 from hf_ext.trainer.workload import build_workload, check_arguments, describe_engine
 
@@ -65,7 +66,8 @@ class Machine:
             model.activation_checkpointing_enable(every_n_layers=every)
         bits, double_quant = _quantization(self.recipe, model)
         engine = describe_engine(model, self.processes, self.deepspeed, self.fsdp, bits)
-        work = build_workload(args, model, engine, longest, held_out, self.dtype, gpu)
+        device = {"gpu": gpu, "dtype": self.dtype, "autocasts": engine.name != "deepspeed"}
+        work = build_workload(args, model, engine, longest, held_out, **device)
         return Footprint(model, work, bits=bits, double_quant=double_quant)
 
     def memory(self, model: Any, longest: int, held_out: Any) -> Memory:
@@ -79,11 +81,8 @@ class Machine:
             )
             estimate = footprint.estimate_stock(plan.checkpointed_layers)
         else:
-            adapters = [module for module in model.modules() if getattr(module, "lora_A", None)]
-            bare_fp16 = engine.name == "deepspeed" and self.dtype == torch.float16
-            int8 = _quantization(self.recipe, model)[0] == 8
-            unfused = any(module.lora_variant for module in adapters) or work.sharded or int8 or bare_fp16
-            plan = footprint.choose(Plan(fused_lora=bool(adapters) and not unfused, share_prefixes=True), budget)
+            plain_lora = any(map(is_plain_lora, model.modules())) and _quantization(self.recipe, model)[0] != 8
+            plan = footprint.choose(work.techniques(plain_lora), budget)
             estimate = footprint.estimate(plan)
         host = footprint.state.host
         host_budget = budget_bytes(torch.device("cpu")) // self.processes if host and not self.gpus else None
@@ -109,8 +108,7 @@ class Machine:
             check_arguments(self.args, self.processes, "cuda" if work.gpu else self.args.device.type)
             parts = find_parts(model)
             _check_attention(parts)
-            if work.longest > parts.longest:
-                raise Unsupported("an example is so long that RoPE would rescale the others in its row")
+            parts.check_length(work.longest)
         except Unsupported as error:
             return str(error)
         return None
@@ -135,13 +133,10 @@ def _check_attention(parts: Parts) -> None:
 
     ids = torch.zeros(1, 8, dtype=torch.int64, device="meta")
     flat = replaced((parts.config, "_attn_implementation_internal", attention.NAME))
-    try:
-        with flat, parts.layers[0].register_forward_hook(passed_by), torch.no_grad(), _UntilAttention():
-            parts.causal.base_model(input_ids=ids, position_ids=ids, attention_mask=ids + 1, use_cache=False)
-    except (_Attends, RuntimeError):  # The latter is from a model that reads values, which the meta device lacks.
-        return
-    except Exception as error:  # as in the run
-        raise Unsupported(one_line(error)) from error
+    watched = parts.layers[0].register_forward_hook(passed_by)
+    # A RuntimeError is from a model that reads values, which the meta device lacks.
+    with on_trial(), suppress(_Attends, RuntimeError), flat, watched, torch.no_grad(), _UntilAttention():
+        parts.causal.base_model(input_ids=ids, position_ids=ids, attention_mask=ids + 1, use_cache=False)
 
 
 def _likely_dtype(recipe: Recipe, settings: dict[str, Any], native: list[torch.dtype]) -> torch.dtype:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
-from hf_ext.answers.held_out import held_out_rows, mean_loss
+from hf_ext.answers.held_out import held_out_rows
 from hf_ext.export.card import write_card
 from hf_ext.export.final import describe_model
 from hf_ext.export.merge_check import MergeCheck, sample_answers
@@ -32,7 +32,9 @@ from hf_ext.outputs.trained import (
     saved_tokenizer,
 )
 from hf_ext.recipe.fields import ModelArguments
+from hf_ext.step.fast_step import example_losses, mean_loss
 from hf_ext.step.memory.budget import MB, peak_bytes
+from hf_ext.step.probe import for_scoring
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
 
@@ -205,7 +207,7 @@ def _checked_loss(
         merged = load_whole(folder, arguments, max_memory=get_max_memory() | limits)
     if fault := check.fault_in(exact, check.predict(merged, exactly=False)):
         raise _Diverged(f"in {str(merged.dtype).removeprefix('torch.')} {fault}")
-    return mean_loss(merged, rows) if rows else None
+    return mean_loss(example_losses(for_scoring(merged), rows)) if rows else None
 
 
 def _free_memory() -> None:

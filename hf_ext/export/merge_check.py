@@ -3,19 +3,18 @@
 The three are compared in fp32 arithmetic, in which a small adapter's effect does not drown in rounding.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
 from jinja2 import TemplateError
 from peft.tuners.lora import LoraLayer
-from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from hf_ext.step.exact import in_fp32
+from hf_ext.step.rows.examples import IGNORE, Example
+from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 
 ANSWER_TOKENS, WINDOW = 64, 128  # A row gives the start of its first answer, after the end of its prompt.
@@ -33,29 +32,23 @@ ANSWER = (
 )
 
 
-class Answer(NamedTuple):
-    ids: list[int]
-    sources: list[int]  # the positions that predict its trained tokens
-
-
-def sample_answers(rows: list[Any], tokenizer: Any, max_length: int) -> list[Answer]:
+def sample_answers(rows: list[Any], tokenizer: Any, max_length: int) -> list[Example]:
     """From across the held-out rows. If those have too few tokens to judge by, also from a made-up chat."""
-    answers: list[Answer] = []
+    answers: list[Example] = []
     window = min(WINDOW, max_length)
-    for row in rows[:: max(1, len(rows) // MOST_ROWS)][:MOST_ROWS]:
-        if sum(len(answer.ids) for answer in answers) < MOST_TOKENS and max(row["labels"][1:], default=-100) >= 0:
-            answers.append(_first_answer(row, window))
-    if sum(len(answer.sources) for answer in answers) < FEWEST_ANSWER_TOKENS:
-        answers.append(_first_answer(_made_up_row(tokenizer), window))
+    for example in map(Example.of, rows[:: max(1, len(rows) // MOST_ROWS)][:MOST_ROWS]):
+        if sum(len(answer.ids) for answer in answers) < MOST_TOKENS and example.labelled:
+            answers.append(_first_answer(example, window))
+    if sum(answer.labelled for answer in answers) < FEWEST_ANSWER_TOKENS:
+        answers.append(_first_answer(Example.of(_made_up_row(tokenizer)), window))
     return answers
 
 
-def _first_answer(row: Any, window: int) -> Answer:
-    sources = np.flatnonzero(np.asarray(row["labels"][1:]) != -100)
-    sources = sources[sources < sources[0] + min(ANSWER_TOKENS, window - 1)]
-    cut = max(0, sources[-1] + 1 - window)
-    ids = [row["input_ids"][0], *row["input_ids"][cut + 1 : sources[-1] + 1]]  # Attention leans on the first token.
-    return Answer(list(map(int, ids)), (sources - cut).tolist())
+def _first_answer(example: Example, window: int) -> Example:
+    sources = example.sources
+    last = sources[sources < sources[0] + min(ANSWER_TOKENS, window - 1)][-1]
+    kept = np.r_[0, max(1, last + 2 - window) : last + 2]  # Attention leans on the first token.
+    return Example(example.ids[kept[:-1]], example.labels[kept])
 
 
 def _made_up_row(tokenizer: Any) -> dict[str, list[int]]:
@@ -64,11 +57,11 @@ def _made_up_row(tokenizer: Any) -> dict[str, list[int]]:
         with suppress(TemplateError):
             chat = [{"role": "user", "content": QUESTION}]
             prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+    return {"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer}
 
 
 class MergeCheck:
-    def __init__(self, adapted: Any, answers: list[Answer]) -> None:
+    def __init__(self, adapted: Any, answers: list[Example]) -> None:
         self.answers = answers
         self.likeliest: dict[int, Tensor] = {}
         self.adapter = self.predict(adapted, exactly=True)
@@ -83,14 +76,15 @@ class MergeCheck:
     @torch.no_grad()
     def predict(self, model: Any, exactly: bool) -> Tensor:
         """[tokens, LIKELIEST + 1], as points whose squared distance is about the KL divergence while that is small."""
-        points, device = [], model.device
-        for number, answer in enumerate(self.answers):
-            ids = torch.tensor([answer.ids], device=device)
-            with _in_fp32(model) if exactly else nullcontext():
-                logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-            odds = logits[0, -len(answer.ids) :][answer.sources].cpu().float().softmax(-1)
-            chosen = self.likeliest.setdefault(number, odds.topk(min(LIKELIEST, odds.shape[1])).indices)
-            points.append(torch.cat([odds.gather(1, chosen), odds.scatter_(1, chosen, 0).sum(1, keepdim=True)], 1))
+        points = []
+        # Fused experts would round their input to the type of their weights.
+        unfused = [(model.config.get_text_config(), "_experts_implementation_internal", "eager")] * exactly
+        with replaced(*unfused), in_fp32(model, model.device) if exactly else nullcontext():
+            for number, answer in enumerate(self.answers):
+                ((logits, _),) = StockModel(model, model.device).logits([answer])
+                odds = logits.cpu().float().softmax(-1)
+                chosen = self.likeliest.setdefault(number, odds.topk(min(LIKELIEST, odds.shape[1])).indices)
+                points.append(torch.cat([odds.gather(1, chosen), odds.scatter_(1, chosen, 0).sum(1, keepdim=True)], 1))
         return (2 * torch.cat(points).double()).sqrt()
 
     def share_lost(self, exact: Tensor) -> float:
@@ -115,24 +109,3 @@ class MergeCheck:
 
 def _distance(difference: Tensor) -> float:
     return difference.square().sum(1).mean().item()
-
-
-@contextmanager
-def _in_fp32(model: Any) -> Iterator[None]:
-    """One matrix is converted at a time, so the weights may stay mapped from their files, or quantized."""
-    quantized = [layer for layer in model.modules() if any(map(get_bnb_param_type, layer.parameters(recurse=False)))]
-    with replaced(*((layer, "forward", partial(_dequantized, layer)) for layer in quantized)), _Widened():
-        yield
-
-
-def _dequantized(layer: Any, inputs: Tensor) -> Tensor:
-    weight = dequantize_module_weight(layer).float()
-    return torch.nn.functional.linear(inputs.to(weight), weight, layer.bias)
-
-
-class _Widened(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(value: Any) -> Any:
-            return value.float() if type(value) is torch.nn.Parameter and value.is_floating_point() else value
-
-        return func(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})

@@ -75,7 +75,6 @@ def build_trainer(
     steps, warmup = steps_and_warmup(recipe, batches)
     settings |= {"warmup_steps": warmup, **_evaluation_settings(recipe, bool(data.eval), claim.checkpoint is not None)}
     args = training_arguments(recipe, claim.folder.path, settings)
-    args.max_length = data.summary.max_length  # The planner cannot measure a stream.
     if claim.checkpoint:
         refuse_other_engine(claim.checkpoint, engine_name(args))
     tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
@@ -94,6 +93,7 @@ def build_trainer(
         callbacks=[*_callbacks(recipe, claim.record), *callbacks],
         optimizer_cls_and_kwargs=optimizer_override(recipe, args),
     )
+    trainer.max_example_tokens = data.summary.max_length  # The planner cannot measure a stream.
     direct_trackers(trainer, recipe, claim)
     return trainer
 

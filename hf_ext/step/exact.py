@@ -14,6 +14,7 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
@@ -39,8 +40,8 @@ def in_fp32(model: nn.Module, device: torch.device, rounded_to: torch.dtype | No
             if isinstance(module, FSDPModule):
                 module.reshard()
                 changes.append((module._get_fsdp_state(), "_mp_policy", MixedPrecisionPolicy()))  # for activations
-            if type(module).__name__ == "Linear4bit" and not isinstance(module, BaseTunerLayer):
-                changes += [(module, "compute_dtype", torch.float32), (module, "forward", partial(_linear4bit, module))]
+            if type(module).__name__ in ("Linear4bit", "Linear8bitLt") and not isinstance(module, BaseTunerLayer):
+                changes += [(module, "compute_dtype", torch.float32), (module, "forward", partial(_quantized, module))]
             if isinstance(module, TrainableTokensLayer):
                 changes.append((module, "get_merged_weights", partial(_with_trained_rows, module)))
             if isinstance(module, ParamWrapper):
@@ -110,10 +111,9 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value
 
 
-def _linear4bit(layer: Any, x: Tensor) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    return nn.functional.linear(x.float(), dequantize_4bit(layer.weight.data, layer.weight.quant_state), layer.bias)
+def _quantized(layer: Any, x: Tensor) -> Tensor:
+    weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+    return nn.functional.linear(x.float(), weight, layer.bias)
 
 
 def _with_trained_rows(layer: Any, adapters: list[str]) -> Tensor:

@@ -1,6 +1,6 @@
-"""A whole optimizer step, or an evaluation, as a loop over planned micro-batches."""
+"""Supervised training and evaluation, as functions of the labels' log-probabilities in planned micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +8,10 @@ import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
-from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.head import CORRECT, LOSS
+from hf_ext.step.head import Request
 from hf_ext.step.rows.examples import Example
-from hf_ext.step.rows.microbatch import TILE, MicroBatch, flatten
 from hf_ext.step.rows.plan import plan_step, row_tokens
+from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 from hf_ext.system.ranks import gather
 
@@ -23,24 +22,28 @@ class ExampleLoss(NamedTuple):
     correct: int
 
 
-def train_step(flat: FlatModel, wrapped: nn.Module, accelerator: Accelerator, examples: Sequence[Example]) -> Tensor:
-    """Accumulate the gradient of the mean loss of `examples`, which all ranks pass alike.
+def mean_loss(losses: Sequence[ExampleLoss]) -> float:
+    """Each labelled token has the same weight."""
+    return sum(each.loss_sum for each in losses) / sum(each.labelled for each in losses)
 
-    Returns this rank's sums of the loss's statistics.
-    """
+
+def train_step(
+    model: StockModel, wrapped: nn.Module, accelerator: Accelerator, examples: Sequence[Example], request: Request
+) -> Tensor:
+    """Accumulate the gradient of the mean loss of `examples`, which all ranks pass alike. Returns this rank's sums."""
     # Engines average the ranks' gradients.
     weight = accelerator.num_processes / max(1, sum(example.labelled for example in examples))
     # DeepSpeed would divide by its own count of micro-batches.
     deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
     options = {"scale_wrt_gas": False} if deepspeed else {}
-    totals = torch.zeros(3, device=flat.device)
-    with flat.flat():
-        for _, batch, largest, last in _micro_batches(flat, accelerator, examples):
-            # DeepSpeed steps its optimizer inside the backward pass that is marked as the last.
-            accelerator.sync_gradients = last
-            with flat.run(batch, wrapped, largest) as (loss, statistics, _):
-                accelerator.backward((contagious(loss) if deepspeed else loss) * weight, **options)
-            totals += statistics.sum(1)
+    totals = torch.zeros(1 + len(request.statistics), device=model.device)
+    for mine, layout, last in micro_batches(model, examples, accelerator.process_index, accelerator.num_processes):
+        # DeepSpeed steps its optimizer inside the backward pass that is marked as the last.
+        accelerator.sync_gradients = last
+        with model.run([*mine.values()], request, wrapped, **layout) as scores:
+            total = scores["log_probs"].sum()
+            accelerator.backward((contagious(total) if deepspeed else total) * -weight, **options)
+        totals += torch.stack([values.detach().sum() for values in scores.values()])
     return totals
 
 
@@ -74,51 +77,37 @@ class _Zero(torch.autograd.Function):
 
 
 @torch.no_grad()
-def score(flat: FlatModel, accelerator: Accelerator, examples: Sequence[Example]) -> dict[int, np.ndarray]:
-    """For this rank's share of `examples`, by index, the sums of the loss's statistics."""
-    indices, results = [], []
-    with flat.flat():
-        for chosen, batch, _, _ in _micro_batches(flat, accelerator, examples):
-            with flat.run(batch) as (_, statistics, _):
-                indices += chosen
-                results.append(statistics)
-    ends = np.cumsum([examples[index].labelled for index in indices], dtype=np.int64)
-    parts = np.split(torch.cat(results, 1).double().cpu().numpy(), ends, axis=1)
-    return {index: part.sum(1) for index, part in zip(indices, parts, strict=False)}
+def example_sums(
+    model: StockModel, examples: Sequence[Example], statistics: tuple[str, ...], rank: int = 0, ranks: int = 1
+) -> np.ndarray:
+    """[examples, 1 + statistics]: each one's sum of log-probabilities, and of each statistic. All ranks get all."""
+    model, indices, tables = model.taking(examples), list[int](), []
+    for mine, layout, _ in micro_batches(model, examples, rank, ranks):
+        with model.run([*mine.values()], Request(statistics), **layout) as scores:
+            indices += mine
+            tables.append(torch.stack([*scores.values()], 1).to(model.device))
+    sums = np.zeros((len(examples), 1 + len(statistics)))
+    owners = np.repeat(np.array(indices, int), [examples[index].labelled for index in indices])
+    np.add.at(sums, owners, torch.cat(tables).cpu().double().numpy())
+    return np.sum(gather(sums, ranks), 0)
 
 
-@torch.no_grad()
-def score_unflattened(model: nn.Module, accelerator: Accelerator, examples: Sequence[Example]) -> dict[int, np.ndarray]:
-    """`score` through the model's own forward pass, one example at a time and without the entropy."""
-    results = {}
-    for first in range(0, len(examples), accelerator.num_processes):
-        # A rank with nothing left repeats the last example, because sharded engines run in lockstep.
-        index = min(first + accelerator.process_index, len(examples) - 1)
-        ids, labels = (
-            torch.tensor(a, device=accelerator.device) for a in (examples[index].ids, examples[index].labels)
-        )
-        with accelerator.autocast():
-            logits = model(input_ids=ids[None], use_cache=False).logits[0, -len(ids) : -1]
-        results[index] = np.zeros(3)
-        for rows, wanted in zip(logits.split(256), labels[1:].split(256), strict=True):
-            results[index][LOSS] += float(nn.functional.cross_entropy(rows.float(), wanted, reduction="sum"))
-            results[index][CORRECT] += int((rows.argmax(1) == wanted).sum())
-    return results
+def example_losses(model: StockModel, rows: Iterable[Any], rank: int = 0, ranks: int = 1) -> list[ExampleLoss]:
+    """For rows of `input_ids` and `labels`."""
+    examples = [Example.of(row) for row in rows]
+    sums = example_sums(model, examples, ("is_top1",), rank, ranks).tolist()
+    return [ExampleLoss(-total, e.labelled, int(top)) for e, (total, top) in zip(examples, sums, strict=True)]
 
 
-def _micro_batches(
-    flat: FlatModel, accelerator: Accelerator, examples: Sequence[Example]
-) -> Iterator[tuple[list[int], MicroBatch, int, bool]]:
-    """This rank's micro-batches, each with its examples' indices, the most tokens of any rank, and if it is last."""
-    # Noise differs from example to example, and its scale depends on each one's whole length.
-    noisy = any(gather(flat.adds_noise())) if accelerator.num_processes > 1 else flat.adds_noise()
-    share = flat.plan.share_prefixes and not noisy
-    indices = [index for index, example in enumerate(examples) if example.labelled]
-    used = [examples[index] if noisy else examples[index].trimmed() for index in indices]
-    rows = [example.ids for example in used]
-    ranks = plan_step(rows, flat.plan.token_budget, accelerator.num_processes, share)
-    for number, parts in enumerate(zip(*ranks, strict=True), 1):
-        largest = -(-max(row_tokens(rows, part, share) for part in parts) // TILE) * TILE
-        mine = parts[accelerator.process_index]
-        batch = flatten([used[i] for i in mine], flat.device, share)
-        yield [indices[i] for i in mine], batch, largest, number == len(ranks[0])
+def micro_batches(
+    model: StockModel, examples: Sequence[Example], rank: int, ranks: int
+) -> Iterator[tuple[dict[int, Example], dict[str, Any], bool]]:
+    """For each of this rank's: its examples by their indices, the layout to `run` them in, and whether it is last."""
+    whole = any(gather(model.needs_whole_examples(), ranks))
+    share = model.plan.share_prefixes and not whole
+    used = [(index, e if whole else e.trimmed()) for index, e in enumerate(examples) if e.labelled]
+    rows = [example.ids for _, example in used]
+    dealt = plan_step(rows, model.plan.token_budget, ranks, share)
+    for number, parts in enumerate(zip(*dealt, strict=True), 1):
+        layout = {"share": share, "largest": max(row_tokens(rows, part, share) for part in parts)}
+        yield dict(used[i] for i in parts[rank]), layout, number == len(dealt[0])

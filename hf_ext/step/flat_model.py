@@ -1,10 +1,10 @@
 """Run the user's own model on flat micro-batches.
 
-For the length of a step, a few module instances get another `forward`. Their hooks still fire, so wrappers and
+For the length of a pass, a few module instances get another `forward`. Their hooks still fire, so wrappers and
 sharding engines work as ever, and between steps callbacks see the model untouched.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -14,52 +14,47 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from hf_ext.step.compiling import compiled, vary
-from hf_ext.step.head import Head, head_loss
+from hf_ext.step.head import Head, Request, Scores, head_scores
+from hf_ext.step.hooks import Hooks, find_hooks
 from hf_ext.step.layers import attention
 from hf_ext.step.layers.lora import FusedLora
-from hf_ext.step.parts import find_parts, has_users_hook, outer_modules
-from hf_ext.step.rows.microbatch import MicroBatch
+from hf_ext.step.parts import find_head, find_parts
+from hf_ext.step.rows.examples import Example, Unsupported
+from hf_ext.step.rows.microbatch import TILE, flatten
 from hf_ext.step.rows.plan import Plan
+from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 
 
-class FlatModel:
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-        """`dtype` is the one to autocast to, if any."""
-        self.model, self.device, self.autocast_dtype = model, device, dtype
+class FlatModel(StockModel):
+    def __init__(self, model: nn.Module, device: torch.device, autocast_dtype: torch.dtype | None = None) -> None:
+        super().__init__(model, device, autocast_dtype)
         self.parts = find_parts(model)
-        self.dtype = dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
-        self.lora = FusedLora(model)
-        self.plan = Plan()
-        self._compiling = self._user_checkpoints = False
-        self._checkpointed = 0
-        self._batch: MicroBatch
+        self.dtype = autocast_dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
+        self.lora, self.plan = FusedLora(model), Plan()
+        self._hooks_as_of = -1
         self._adapted = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         self._state = self._read_state()
 
+    def hooks(self) -> Hooks:
+        # PyTorch counts the hooks of the process, so a step need not look at every module.
+        if self._hooks_as_of != RemovableHandle.next_id:
+            self._hooks_as_of, self._hooks = RemovableHandle.next_id, find_hooks(self.model, self.parts.causal)
+        return self._hooks
+
     def is_stale(self) -> bool:
-        """Whether adapters have been switched, merged, scaled or hooked since this was made, or the head hooked."""
+        """Whether the plan is out of date: adapters have been switched, merged, scaled or hooked, or weights edited."""
         return self._state != self._read_state() or any(layer.frozen.is_stale() for layer in self.lora.layers)
 
-    def is_hooked(self) -> bool:
-        """Whether a hook of the user's expects the batch and its logits, which the fast step does not have."""
-        return has_users_hook(outer_modules(self.model))
-
     def _read_state(self) -> list[Any]:
-        state: list[Any] = [self.parts.causal.get_output_embeddings(), self.is_hooked()]
+        state: list[Any] = [self.parts.causal.get_output_embeddings(), self.hooks().obstacle]
         for m in self._adapted:
             base, scaling = m.get_base_layer(), getattr(m, "scaling", {})
-            trained = [p.requires_grad for p in base.parameters(recurse=False)]
-            state += [
-                m.disable_adapters,
-                m.merged,
-                *m.active_adapters,
-                *scaling.values(),
-                trained,
-                len(base._forward_hooks),
-            ]
+            state += [m.disable_adapters, m.merged, *m.active_adapters, *scaling.values(), len(base._forward_hooks)]
+            state += [p.requires_grad for p in base.parameters(recurse=False)]
         return state
 
     def follow(self, plan: Plan) -> None:
@@ -77,73 +72,73 @@ class FlatModel:
         fused = plan.fused_lora and shrink == 1 and not unfused
         return replaced((self, "plan", replace(plan, fused_lora=fused, compile=False, **sizes)))
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+    def taking(self, examples: Sequence[Example]) -> StockModel:
+        fits = all(len(example.ids) <= self.parts.longest for example in examples)
+        return self if fits else StockModel(self.model, self.device, self.autocast_dtype)
 
-    def adds_noise(self) -> bool:
-        """Whether a hook such as NEFTune's may be changing the embeddings, differently for each example."""
-        hooks = (h for m in self.parts.causal.get_input_embeddings().modules() for h in m._forward_hooks.values())
-        return self.model.training and any("require_grad" not in getattr(hook, "__name__", "") for hook in hooks)
-
-    @contextmanager
-    def flat(self) -> Iterator[None]:
-        """Hold this around the forward and backward passes of a step."""
-        # Compiling again for evaluation would take longer than it saves.
-        self._compiling = self.plan.compile and torch.is_grad_enabled()
-        self._user_checkpoints = any(layer.gradient_checkpointing for layer in self.parts.layers)
-        forwards: dict[nn.Module, Callable[..., Any]] = {self.model: self._forward, self.parts.head: self._head}
-        if self.plan.fused_lora:
-            forwards |= self.lora.forwards
-        changes: list[tuple[Any, str, Any]] = [(self.parts.config, "_attn_implementation_internal", attention.NAME)]
-        for index, layer in enumerate(self.parts.layers):
-            own = layer._gradient_checkpointing_func if layer.gradient_checkpointing else None
-            forwards[layer] = partial(self._layer, layer, index, own)
-            changes.append((layer, "gradient_checkpointing", False))
-        with replaced(*changes, *((module, "forward", forward) for module, forward in forwards.items())):
-            yield
+    def needs_whole_examples(self) -> bool:
+        return self.model.training and self.hooks().inside
 
     @contextmanager
     def run(
-        self, batch: MicroBatch, wrapped: nn.Module | None = None, largest: int = 0
-    ) -> Iterator[tuple[Tensor, Tensor, attention.Row]]:
-        """Yield the summed loss and each label's statistics. Run the backward pass before leaving.
+        self, examples: Sequence[Example], request: Request, wrapped: nn.Module | None = None, **layout: Any
+    ) -> Iterator[Scores]:
+        """In the `layout`, `share` overrules the plan on prefixes, and `largest` is the most tokens that any rank has.
 
-        `largest` is the most tokens that any rank has now. ZeRO-3 gathers a checkpointed layer's weights once more,
-        so all ranks must checkpoint the same layers.
+        ZeRO-3 gathers a checkpointed layer's weights once more, so all ranks must checkpoint the same layers.
         """
-        self._batch, tokens = batch, batch.input_ids.shape[1]
-        planned = self.plan.layers_to_checkpoint(len(self.parts.layers), max(tokens, largest))
-        self._checkpointed = 0 if self._user_checkpoints else planned
-        if self.plan.fused_lora and (keys := self.lora.draw(tokens, self._compiling)) is not None and self._compiling:
-            vary(keys, 0, self.plan.token_budget)
-        keep = self.plan.keep_attention and torch.is_grad_enabled() and tokens <= self.plan.worst_tokens
-        with attention.attending(batch.layout, self.device, keep) as row:
+        plan, parts, training = self.plan, self.parts, torch.is_grad_enabled()
+        batch = flatten(examples, self.device, layout.get("share", plan.share_prefixes))
+        tokens = batch.input_ids.shape[1]
+        compiling = plan.compile and training  # Compiling again for evaluation would take longer than it saves.
+        head, weights = find_head(parts.causal)
+
+        def model_forward(**inputs: Tensor) -> Scores:
+            with self.autocast():
+                hidden = parts.causal.base_model(**inputs, use_cache=False)[0]
+                return parts.causal.get_output_embeddings()(hidden[0].index_select(0, batch.sources))
+
+        def head_forward(hidden: Tensor) -> Scores:
+            weight, bias = weights()
+            if weight.shape[1] != hidden.shape[1]:
+                raise Unsupported("the model has layers between its decoder and its output head")
+            settings = Head(parts.logit_scale, parts.logit_softcap, plan.head_rows, plan.compile)
+            return head_scores(hidden, weight, bias, batch.targets, settings, request)
+
+        forwards: dict[nn.Module, Callable[..., Any]] = {self.model: model_forward, head: head_forward}
+        if plan.fused_lora:
+            # A pass with the adapter off may run inside one with it on, whose stand-ins and masks are still in place.
+            fused = self.lora.forwards()
+            forwards |= {f.module: fused.get(f.module) or partial(_call, f.module) for f in self.lora.layers}
+            if fused and (keys := self.lora.draw(tokens, compiling)) is not None and compiling:
+                vary(keys, 0, plan.token_budget)
+        changes: list[tuple[Any, str, Any]] = [(parts.config, "_attn_implementation_internal", attention.NAME)]
+        largest = max(tokens, -(-layout.get("largest", 0) // TILE) * TILE)
+        for layer, saving in zip(parts.layers, self._checkpointing(largest), strict=True):
+            forwards[layer] = partial(self._layer, layer, compiling, saving)
+            changes.append((layer, "gradient_checkpointing", False))
+        changes += [(module, "forward", forward) for module, forward in forwards.items()]
+        keep = plan.keep_attention and training and tokens <= plan.worst_tokens
+        with replaced(*changes), attention.attending(batch.layout, self.device, keep):
             outer = self.model if wrapped is None else wrapped
-            loss, statistics = outer(input_ids=batch.input_ids, position_ids=batch.position_ids)
-            yield loss, statistics, row
+            yield outer(input_ids=batch.input_ids, position_ids=batch.position_ids)
 
-    def _forward(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        with self.autocast():
-            hidden = self.parts.causal.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
-            return self.parts.causal.get_output_embeddings()(hidden[0].index_select(0, self._batch.sources))
+    def _checkpointing(self, tokens: int) -> list[Any]:
+        """For each layer, the function that checkpoints it, if any. The user's choice overrules the plan's."""
+        layers = self.parts.layers
+        if any(layer.gradient_checkpointing for layer in layers):
+            return [layer.gradient_checkpointing and layer._gradient_checkpointing_func for layer in layers]
+        count = self.plan.layers_to_checkpoint(len(layers), tokens)
+        return [index < count and partial(checkpoint, use_reentrant=False) for index in range(len(layers))]
 
-    def _head(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        head = Head(self.parts.logit_scale, self.parts.logit_softcap, self.plan.head_rows, self.plan.compile)
-        return head_loss(hidden, *self.parts.head_weights(), self._batch.targets, head)
-
-    def _layer(self, layer: nn.Module, index: int, own: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """`own` is the checkpointing function that the user chose for this layer, if any."""
-        forward = partial(self._compiled_layer if self._compiling else _call, layer, **kwargs)
-        if not torch.is_grad_enabled():
+    def _layer(self, layer: nn.Module, compiling: bool, saving: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        forward = partial(self._compiled_layer if compiling else _call, layer, **kwargs)
+        if not (torch.is_grad_enabled() and (saving or compiling)):
             return forward(hidden, *args)
-        if not hidden.requires_grad and (own or self._compiling):
+        if not hidden.requires_grad:
             # Reentrant checkpointing needs this, and with it the first layer compiles to the same graph as the rest.
             hidden = hidden.detach().requires_grad_()
-        if own:
-            return own(forward, hidden, *args)
-        if index < self._checkpointed:
-            return checkpoint(forward, hidden, *args, use_reentrant=False)
-        return forward(hidden, *args)
+        return saving(forward, hidden, *args) if saving else forward(hidden, *args)
 
     def _compiled_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         tokens = args[0].shape[1]

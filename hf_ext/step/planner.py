@@ -1,23 +1,24 @@
 """Settle a run's plan: keep the techniques that the probe accepts, size them to the memory, try the worst step."""
 
-import re
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.memory.budget import MB, Watermark, held_bytes, keep_freed_memory
+from hf_ext.step.head import Request
+from hf_ext.step.memory.budget import MB, Watermark, held_bytes
 from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.trial import survives_worst_steps
-from hf_ext.step.probe import BrokenGradient, Probe
+from hf_ext.step.probe import Probe
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.rows.plan import Plan
+from hf_ext.step.setbacks import setback
 from hf_ext.system.console import say
-from hf_ext.system.errors import RunError, UserError
+from hf_ext.system.errors import UserError
 from hf_ext.system.kernel_caches import may_be_unbounded
-from hf_ext.system.ranks import in_lockstep
+from hf_ext.system.ranks import gather, in_lockstep, together
 
 _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
 
@@ -28,23 +29,12 @@ def compiling_repays(tokens: float, parameters: int, steps: int, gpu: bool) -> b
     return work > 3e16 or steps >= 1500 if gpu else work > 1e14
 
 
-def one_line(error: BaseException) -> str:
-    if isinstance(error, Unsupported):
-        return str(error)
-    while inner := getattr(error, "inner_exception", None):  # The compiler's own errors only say that it failed.
-        error = inner
-    first, *others = [line.strip() for line in str(error).strip().splitlines()] or [""]
-    # A C++ compiler's complaint comes after its command line, and a loader's after a long path.
-    complaint = next((line for line in others if re.search(r"\berror:", line, re.IGNORECASE)), "")
-    text = f"{first} {complaint or (others[0] if others and first.endswith(':') else '')}".strip().rstrip(".")
-    return f"of {type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"
-
-
 class Planner:
-    def __init__(self, flat: FlatModel, work: Workload, budget: int, gather: Callable[[Any], list[Any]]) -> None:
-        """`gather` collects a value from every rank, so that all of them come to the same plan."""
-        self.flat, self.work, self.gather = flat, work, gather
-        self.budget = min(gather(budget))
+    def __init__(self, flat: FlatModel, work: Workload, budget: int, request: Request) -> None:
+        """All ranks come to the same plan. `request` is what training will ask of each pass."""
+        self.flat, self.work, self.request = flat, work, request
+        self.gather = partial(gather, ranks=work.engine.ranks)
+        self.budget = min(self.gather(budget))
         self.footprint = Footprint(flat.model, work)
         self.watermark = (
             Watermark(self.budget) if may_be_unbounded() and not work.gpu and work.dtype.itemsize == 2 else None
@@ -57,20 +47,14 @@ class Planner:
         length is a guess, which is no ground for refusing the run.
         """
         strict &= training
-        # Without autocast there is no loss scaling, and PEFT keeps the adapter's small gradients in fp32.
-        bare_fp16 = self.flat.dtype == torch.float16 and self.flat.autocast_dtype is None
-        wanted = Plan(
-            fused_lora=bool(self.flat.lora.forwards) and not (self.work.sharded or bare_fp16),
-            share_prefixes=True,
-            compile=(saved.compile if saved else compile) and not self.work.sharded,
-        )
+        wanted = self.work.techniques(bool(self.flat.lora.layers), saved.compile if saved else compile)
         # What a rank can fuse depends on its hooks, and what it has saved on its disk. Rank 0's word holds for all.
         wanted, saved = self.gather((wanted, saved))[0]
         causal = self.flat.parts.causal
         if wanted.compile and causal.use_kernels and getattr(causal, "kernel_config", None) is None:
             causal.reset_kernels()  # the compiler fuses what the default Hub kernels do, and cannot see into them
         with in_lockstep(self.work.sharded):
-            probe = Probe(self.flat, gradients=training and not self.work.sharded)
+            probe = Probe(self.flat, self.request, gradients=training and not self.work.sharded)
         # The probe has now read every weight, so the ones that are mapped from a file count too.
         held = max(self.gather(held_bytes(self.flat.device) - state_held))
         self.footprint.held = -(-held // (128 * MB)) * 128 * MB
@@ -86,14 +70,12 @@ class Planner:
             plan = self.footprint.choose(self._accepted(probe, plan), self.budget)
         del probe
         self.flat.follow(plan)
-        if not self.work.gpu and 2 * plan.estimated_MB * MB < self.budget:
-            keep_freed_memory()
         # A GPU's out-of-memory error can be caught, so there the trial has the last word.
         if plan.estimated_MB * MB > self.budget and strict and (self.work.sharded or not self.work.gpu):
             raise self._refusal()
         if not self.work.sharded and strict and (self.work.gpu or plan.estimated_MB * MB > 0.6 * self.budget):
             ballast = max(0, self.footprint.gradients + self.footprint.optimizer - state_held)
-            while not all(self.gather(survives_worst_steps(self.flat, self.work, ballast))):
+            while not all(self.gather(survives_worst_steps(self.flat, self.request, self.work, ballast))):
                 self.shrink()
 
     def shrink(self, longest: int = 0) -> None:
@@ -127,18 +109,12 @@ class Planner:
         return plan
 
     def _objection(self, probe: Probe, plan: Plan) -> str | None:
-        objection = broken = None
         try:
-            with in_lockstep(self.work.sharded):
+            with together(setback, self.work.engine.ranks), in_lockstep(self.work.sharded):
                 probe.check(plan)
-        except BrokenGradient as error:
-            broken = str(error)
-        except Exception as error:  # whatever went wrong, a plainer step may still be right
-            objection = one_line(error)
-        objections, refusals = zip(*self.gather((objection, broken)), strict=True)
-        if refusal := next(filter(None, refusals), None):
-            raise RunError(refusal)
-        return next(filter(None, objections), None)
+        except Unsupported as error:
+            return str(error)
+        return None
 
     def _refusal(self) -> UserError:
         def least(footprint: Footprint) -> int:

@@ -4,56 +4,56 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_ext.step.exact import in_fp32
 from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.head import Request
+from hf_ext.step.layers.attention import windows_so_far
+from hf_ext.step.parts import find_head
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported
-from hf_ext.step.rows.microbatch import flatten
+from hf_ext.step.rows.microbatch import padded
 from hf_ext.step.rows.plan import MIN_PREFIX, Plan
+from hf_ext.step.setbacks import on_trial
+from hf_ext.step.stock_model import StockModel
+from hf_ext.system.attributes import replaced
+from hf_ext.system.errors import RunError
 
 # Config keys that make a causal LM random in training mode.
 _RANDOM = re.compile("^(?!classifier|summary).*(drop|jitter)")
 
 
-class BrokenGradient(Exception):
-    """The model's own backward pass is wrong, so the stock step is no way out."""
-
-
 class Probe:
     """Three short made-up examples, two with a common prefix. Weights, gradients and random state stay as they were."""
 
-    def __init__(self, flat: FlatModel, gradients: bool) -> None:
+    def __init__(self, flat: FlatModel, request: Request, gradients: bool) -> None:
         """Sharding engines own the backward pass, so under them `gradients` is off and the loss alone is compared."""
-        self.flat, self.has_agreed = flat, False
+        self.flat, self.request, self.has_agreed = flat, replace(request, temperature=1.0), False
         self.examples = made_up_examples(flat, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
         self.examples[2].ids[: MIN_PREFIX + 2] = self.examples[1].ids[: MIN_PREFIX + 2]
         self.examples[1].labels[:5] = IGNORE
         trained = [p for p in flat.model.parameters() if p.requires_grad]
         if sum(p.numel() for p in trained) > 2**26:
             # Two copies of them all may not fit. The first layer's gradient has passed through everything above it.
-            ends = (flat.parts.layers[0], flat.parts.layers[-1], flat.parts.head)
+            ends = (flat.parts.layers[0], flat.parts.layers[-1], find_head(flat.parts.causal)[0])
             trained = list({p: None for end in ends for p in end.parameters() if p.requires_grad}) or trained[:8]
         self.watched = trained if gradients else []
-        with undisturbed(flat), torch.set_grad_enabled(bool(self.watched)):
+        with undisturbed(flat), torch.set_grad_enabled(bool(self.watched)), on_trial(any_error=True):
             self.expected = self._outcome(self._stock_loss())
 
     def check(self, plan: Plan) -> None:
         """Raise Unsupported unless the step under `plan` agrees with the stock one."""
         flat = self.flat
         flat.follow(plan)
-        batch = flatten(self.examples, flat.device, plan.share_prefixes)
-        with (
-            undisturbed(flat),
-            torch.set_grad_enabled(bool(self.watched)),
-            flat.flat(),
-            flat.run(batch) as (loss, _, row),
-        ):
-            self._check_attention(row.windows)
-            found = self._outcome(loss)
+        trial, gradients = on_trial(any_error=plan.compile), torch.set_grad_enabled(bool(self.watched))
+        with gradients, trial, undisturbed(flat), flat.run(self.examples, self.request) as scores:
+            self._check_attention(windows_so_far())
+            found = self._outcome(-scores["log_probs"].sum())
         exact = flat.dtype == torch.float32 and not getattr(flat.parts.causal, "is_loaded_in_8bit", False)
         exact &= flat.device.type == "cpu" or torch.backends.cuda.matmul.fp32_precision != "tf32"
         # In 16 bits two right answers differ by 3 to 15% in the gradient, and a wrong one by about 100%.
@@ -63,7 +63,7 @@ class Probe:
             if not gap <= limit * _norm(theirs):
                 # In 16 bits, a model that disagrees with the plainest step too may only be sensitive to rounding.
                 if name == "gradient" and (exact or self.has_agreed) and self._loss_follows(ours, theirs):
-                    raise BrokenGradient(
+                    raise RunError(  # The stock step is no way out.
                         "The model's own backward pass does not give the gradient of its loss: it is off by "
                         f"{gap / _norm(ours):.0%}. Load it afresh, without any patch or conversion for inference."
                     )
@@ -100,22 +100,24 @@ class Probe:
             raise Unsupported("the model applies its sliding window through a mask")
 
     def _stock_loss(self) -> Tensor:
-        def padded(rows: list[np.ndarray], value: int) -> Tensor:
-            tensors = [torch.from_numpy(row) for row in rows]
-            return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value).to(self.flat.device)
-
+        """The model's own loss, which may have terms that its logits do not show."""
         with self.flat.autocast():
-            output = self.flat.model(
-                input_ids=padded([e.ids for e in self.examples], 0),
-                attention_mask=padded([np.ones_like(e.ids) for e in self.examples], 0),
-                labels=padded([e.labels for e in self.examples], IGNORE),
-                use_cache=False,
-            )
+            output = self.flat.model(**padded(self.examples, self.flat.device, labels=True), use_cache=False)
         return output[0] * sum(e.labelled for e in self.examples)
 
     def _outcome(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         grads = torch.autograd.grad(loss, self.watched, materialize_grads=True) if self.watched else ()
         return [loss.detach()], list(grads)
+
+
+def for_scoring(model: Any) -> StockModel:
+    """Without a trainer. The plan is so small that it fits wherever training did."""
+    try:
+        flat = FlatModel(model, model.device)
+        Probe(flat, Request(), gradients=False).check(Plan(token_budget=512, head_rows=128))
+    except Unsupported:
+        return StockModel(model, model.device)
+    return flat
 
 
 def made_up_examples(flat: FlatModel, lengths: list[int]) -> list[Example]:
@@ -132,23 +134,13 @@ def undisturbed(flat: FlatModel) -> Iterator[None]:
 
     Modules stay in training mode where they can, so that what is compiled here is what training will run.
     """
-    modes = {module: module.training for module in flat.model.modules()}
-    checkpointed = [layer for layer in flat.parts.layers if layer.gradient_checkpointing]
     settings = flat.parts.config.to_dict().items()
     random = any(value and isinstance(value, float) for key, value in settings if _RANDOM.search(key))
     embedding = set(flat.parts.causal.get_input_embeddings().modules())
-    try:
-        for module in modes:
-            module.training = not (random or module in embedding or bool(getattr(module, "p", None)))
-        for layer in checkpointed:
-            layer.gradient_checkpointing = False
-        with torch.random.fork_rng([flat.device] if flat.device.type == "cuda" else []):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-        for layer in checkpointed:
-            layer.gradient_checkpointing = True
+    modes = [(m, "training", not (random or m in embedding or getattr(m, "p", None))) for m in flat.model.modules()]
+    changes = [*modes, *((layer, "gradient_checkpointing", False) for layer in flat.parts.layers)]
+    with replaced(*changes), torch.random.fork_rng([flat.device] if flat.device.type == "cuda" else []):
+        yield
 
 
 def _norm(tensors: list[Tensor]) -> float:

@@ -29,10 +29,13 @@ class _Failure(BaseException):
     """Sent by a rank in the place of the value that the others wait for."""
 
 
-def gather(value: T) -> list[T]:
-    """`value` from every rank. It travels between the hosts, so a step never waits for a GPU."""
+def gather(value: T, ranks: int | None = None) -> list[T]:
+    """`value` from every rank. It travels between the hosts, so a step never waits for a GPU.
+
+    A trainer gives its number of `ranks`, since one that trains alone may be in a process group of the user's.
+    """
     values = [value]
-    if dist.is_initialized():
+    if dist.is_initialized() and ranks != 1:
         values *= dist.get_world_size()
         dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
     for failure in (each for each in values if isinstance(each, _Failure)):
@@ -50,7 +53,7 @@ def gather_numbers(values: Sequence[float]) -> torch.Tensor:
 
 
 @contextmanager
-def together(explain: Callable[[Exception], Exception], gather: Callable[[Any], Any] = gather) -> Iterator[None]:
+def together(explain: Callable[[Exception], Exception], ranks: int | None = None) -> Iterator[None]:
     """If the block fails on any rank, raise on all what `explain` makes of the first one's error. It must pickle.
 
     The block may gather. Any other collective in it must be `in_lockstep`.
@@ -60,9 +63,9 @@ def together(explain: Callable[[Exception], Exception], gather: Callable[[Any], 
             yield
         except Exception as error:
             failure = _Failure(explain(error))
-            gather(failure)
+            gather(failure, ranks)
             raise failure from None
-        gather(None)
+        gather(None, ranks)
     except _Failure as heard:
         raise heard.args[0] from None
 

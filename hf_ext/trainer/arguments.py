@@ -44,3 +44,8 @@ class PlannerArguments:
 @dataclass
 class TrainingArguments(PlannerArguments, transformers.TrainingArguments):
     """transformers' TrainingArguments, and a memory budget."""
+
+
+@dataclass
+class Seq2SeqTrainingArguments(PlannerArguments, transformers.Seq2SeqTrainingArguments):
+    """transformers' Seq2SeqTrainingArguments, and a memory budget."""

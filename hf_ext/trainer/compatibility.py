@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any
 
 from hf_ext.system.errors import RunError
 
@@ -25,42 +26,26 @@ def require_known_upstream(trainer: type) -> None:
         )
 
 
-class _Uses(NamedTuple):
-    """The names that a class's code looks up."""
-
-    on_super: set[str]
-    called: set[str]
-    read: set[str]
-    assigned: set[str]
-
-
 def _changes(trainer: type) -> Iterator[str]:
     ours = [cls for cls in trainer.__mro__ if cls.__module__.startswith("hf_ext.")]
     theirs = [cls for cls in trainer.__mro__ if cls.__module__.partition(".")[0] in TESTED]
     mentioned = set().union(*(_attributes_in(inspect.getmodule(cls)) for cls in theirs))
-    uses = _Uses(*(set().union(*names) for names in zip(*map(_uses, ours), strict=True)))
-
-    for name in uses.read - uses.assigned:
-        if _is_private(name) and not hasattr(trainer, name) and (name in uses.called or name not in mentioned):
+    read, assigned = (set().union(*(_names(cls, "self", use) for cls in ours)) for use in (ast.Load, ast.Store))
+    for name in read - assigned - mentioned:
+        if name.startswith("_") and not hasattr(trainer, name):
             yield f"Trainer has no {name}"
     for cls in ours:
         later = trainer.__mro__[trainer.__mro__.index(cls) + 1 :]
-        methods = {name: method for name, method in vars(cls).items() if inspect.isfunction(method)}
+        private = {name for name, value in vars(cls).items() if inspect.isfunction(value) and re.match("_[a-z]", name)}
         # A private method that none of our code calls is there for upstream to call.
-        overrides = {name for name in methods if _is_private(name) and name not in uses.read}
-        for name in overrides | _uses(cls).on_super:
+        for name in (private - read) | _names(cls, "super()", ast.Load):
             if not any(name in vars(other) for other in later):
                 yield f"Trainer has no {name}"
-        for name in filter(_is_private, methods):
-            for original in (vars(other)[name] for other in theirs if name in vars(other)):
-                if name not in mentioned:
-                    yield f"Trainer no longer calls {name}"
-                elif not _takes_the_same(methods[name], original):
-                    yield f"Trainer.{name} takes other arguments"
-
-
-def _is_private(name: str) -> bool:
-    return name.startswith("_") and not name.startswith("__")
+        for name, other in product(private, theirs):
+            if name in vars(other) and name not in mentioned:
+                yield f"Trainer no longer calls {name}"
+            elif name in vars(other) and not _takes_the_same(vars(cls)[name], vars(other)[name]):
+                yield f"Trainer.{name} takes other arguments"
 
 
 def _takes_the_same(*functions: Any) -> bool:
@@ -79,17 +64,7 @@ def _attributes_in(module: Any) -> set[str]:
 
 
 @cache
-def _uses(cls: type) -> _Uses:
-    uses = _Uses(set(), set(), set(), set())
-    nodes = list(ast.walk(ast.parse(inspect.getsource(cls))))
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    for node in nodes:
-        if not isinstance(node, ast.Attribute):
-            continue
-        if (owner := ast.unparse(node.value)) == "super()":
-            uses.on_super.add(node.attr)
-        elif owner == "self":
-            (uses.assigned if isinstance(node.ctx, ast.Store) else uses.read).add(node.attr)
-            if node in called:
-                uses.called.add(node.attr)
-    return uses
+def _names(cls: type, owner: str, use: type) -> set[str]:
+    """The attributes of `owner` that the class's code loads, or stores."""
+    nodes = (node for node in ast.walk(ast.parse(inspect.getsource(cls))) if isinstance(node, ast.Attribute))
+    return {node.attr for node in nodes if isinstance(node.ctx, use) and ast.unparse(node.value) == owner}

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from peft import PeftModel
 from torch import nn
@@ -13,12 +12,13 @@ from transformers import PreTrainedModel
 
 from hf_ext.engines.tensors import as_saved
 from hf_ext.step.exact import in_fp32
-from hf_ext.step.fast_step import ExampleLoss, score, score_unflattened
-from hf_ext.step.head import CORRECT, LOSS
-from hf_ext.step.rows.examples import Example, Unsupported
+from hf_ext.step.fast_step import ExampleLoss, example_losses, example_sums
+from hf_ext.step.rows.examples import Unsupported
+from hf_ext.step.stock_model import StockModel
 from hf_ext.system.console import say
-from hf_ext.trainer.fast import FastTraining, gather
-from hf_ext.trainer.workload import overrides
+from hf_ext.system.ranks import gather
+from hf_ext.trainer.fast import FastTraining
+from hf_ext.trainer.workload import autocast_dtype, overrides
 
 
 class FastEvaluation(FastTraining):
@@ -35,11 +35,8 @@ class FastEvaluation(FastTraining):
         results = []
         try:
             while chunk := list(islice(rows, 4096)):
-                examples = [Example(np.asarray(row["input_ids"]), np.asarray(row["labels"])) for row in chunk]
                 with self._in_fp32(rounded_to):
-                    scores = self._score(examples)
-                for example, sums in zip(examples, scores, strict=True):
-                    results.append(ExampleLoss(float(sums[LOSS]), example.labelled, int(sums[CORRECT])))
+                    results += example_losses(self._passes(), chunk, self.args.process_index, self.args.world_size)
         finally:
             self.model.train(training)
         return results
@@ -58,19 +55,22 @@ class FastEvaluation(FastTraining):
             if str(error) != self._evaluation_reason and not self.stock_reason:
                 say(f"Evaluating on the stock step, because {error}.")
             self._evaluation_reason, examples = str(error), None
-        with self._in_fp32() if self._steers_a_16_bit_run() else nullcontext():
+        generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+        with self._in_fp32() if self._steers_a_16_bit_run() and not generates else nullcontext():
             if examples is None:
                 return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
-            totals = torch.from_numpy(self._score(examples).sum(0)).float()
-        self._record("eval", totals / self.args.world_size, examples)
-        return (totals[LOSS] / sum(example.labelled for example in examples)).to(self.args.device), None, None
+            rank, ranks = self.args.process_index, self.args.world_size
+            sums = example_sums(self._passes(), examples, self._request.statistics, rank, ranks)
+        totals = torch.from_numpy(sums.sum(0)).float()
+        self._record("eval", totals / ranks, examples)
+        return (-totals[0] / sum(example.labelled for example in examples)).to(self.args.device), None, None
 
     def _steers_a_16_bit_run(self) -> bool:
         """Best checkpoints, early stopping and plateau schedules all go by `metric_for_best_model`."""
         args = self.args
         steers = args.metric_for_best_model is not None or self.hp_search_backend is not None
         # Layers of other kinds, such as nn.LSTM, may refuse weights that are converted only as they are read.
-        known = isinstance(getattr(self.model, "_orig_mod", self.model), PreTrainedModel | PeftModel)
+        known = isinstance(self.bare_model, PreTrainedModel | PeftModel)
         if not (steers and known) or args.bf16_full_eval or args.fp16_full_eval:
             return False
         # An fp32 adapter's output is rounded on a 16-bit base even without autocast.
@@ -80,7 +80,7 @@ class FastEvaluation(FastTraining):
     @contextmanager
     def _in_fp32(self, rounded_to: torch.dtype | None = None) -> Iterator[None]:
         sized = self._planner.flat.sized_for_fp32(unfused=bool(rounded_to)) if self._planner else nullcontext()
-        model, device = getattr(self.model, "_orig_mod", self.model), self.args.device
+        model, device = self.bare_model, self.args.device
         with sized, as_saved(model, device, bool(rounded_to)), in_fp32(model, device, rounded_to):
             yield
 
@@ -88,20 +88,8 @@ class FastEvaluation(FastTraining):
         flat = self._planner.flat if self._planner else None
         if flat is None and self.stock_reason:
             return
-        if (
-            flat is None
-            or flat.model is not getattr(self.model, "_orig_mod", self.model)
-            or any(gather(flat.is_stale()))
-        ):
+        if flat is None or flat.model is not self.bare_model or any(gather(flat.is_stale(), self.args.world_size)):
             self._plan_step(*((self.train_dataset, self.state.max_steps) if self.is_in_train else (dataset, 0)))
 
-    def _score(self, examples: list[Example]) -> np.ndarray:
-        """[examples, 3]: the sums of the loss's statistics."""
-        if self._planner and all(len(example.ids) <= self._planner.flat.parts.longest for example in examples):
-            mine = score(self._planner.flat, self.accelerator, examples)
-        else:
-            mine = score_unflattened(self.model, self.accelerator, examples)
-        sums = np.zeros((len(examples), 3))
-        for share in gather(mine):
-            sums[list(share)] = np.reshape(list(share.values()), (-1, 3))
-        return sums
+    def _passes(self) -> StockModel:
+        return self._planner.flat if self._planner else StockModel(self.model, self.args.device, autocast_dtype(self))

@@ -6,14 +6,13 @@ once, and the whole step runs in the call for the last.
 
 import gc
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import PartialState
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 
@@ -21,37 +20,20 @@ from hf_ext.callbacks import NEFTuneCallback
 from hf_ext.model.quantize import keep_4bit_trainable
 from hf_ext.step.fast_step import average_gradients, train_step
 from hf_ext.step.flat_model import FlatModel
-from hf_ext.step.head import LOSS
-from hf_ext.step.memory.budget import budget_bytes
-from hf_ext.step.memory.trial import is_out_of_memory
-from hf_ext.step.planner import Planner, compiling_repays, one_line
+from hf_ext.step.head import Request
+from hf_ext.step.memory.budget import budget_bytes, keeping_freed_memory, return_freed_memory
+from hf_ext.step.planner import Planner, compiling_repays
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported, unpack
 from hf_ext.step.rows.plan import Plan
-from hf_ext.system import ranks
+from hf_ext.step.setbacks import CompilerFailed, OutOfMemory, setback
 from hf_ext.system.console import say
-from hf_ext.system.errors import RunError
+from hf_ext.system.ranks import gather, together
 from hf_ext.trainer import workload
 from hf_ext.trainer.compatibility import require_known_upstream
-from hf_ext.trainer.host_loading import HostLoading
+from hf_ext.trainer.sharding import Sharding
 
 
-def gather(value: Any) -> list[Any]:
-    """`value` from each of the trainer's ranks. The user's code may have a process group that is not the trainer's."""
-    return ranks.gather(value) if PartialState().num_processes > 1 else [value]
-
-
-class _OutOfMemory(Unsupported):
-    pass
-
-
-def _setback(error: Exception) -> Exception:
-    """What all ranks are told of one's error. Whatever stopped the fast step, the stock one may run."""
-    if isinstance(error, RunError):
-        return error
-    return (_OutOfMemory if is_out_of_memory(error) else Unsupported)(one_line(error))
-
-
-class FastTraining(HostLoading):
+class FastTraining(Sharding):
     #: Why the stock step runs, if it does.
     stock_reason: str | None = None
     #: The fields of an earlier launch's plan, to follow again if it still fits.
@@ -60,8 +42,11 @@ class FastTraining(HostLoading):
     tokens_trained = 0
     #: For padded causal-LM batches: on the stock step too, count tokens and give each labelled one the same weight.
     token_weighted = False
+    #: The longest example, for the planner, where the data set cannot be measured. Unset: SFTConfig's, or 2,048.
+    max_example_tokens: int | None = None
 
     neftune_noise_alpha: float | None
+    _request = Request(summed=True)
     _planner: Planner | None = None
     _examples: list[Example] | None = None
     _parameter_count: int | None = None
@@ -85,23 +70,24 @@ class FastTraining(HostLoading):
             if not any(isinstance(c, NEFTuneCallback) for c in self.callback_handler.callbacks):
                 self.add_callback(NEFTuneCallback(self.neftune_noise_alpha))
             self.neftune_noise_alpha = None
-        capped = self.args.device.type == "cuda" and getattr(self.args, "max_memory_MB", None)
-        if capped:
-            # Under a cap the allocator gives back its cache before it grows.
-            before = torch.cuda.get_per_process_memory_fraction(self.args.device)
-            share = capped * 2**20 / torch.cuda.get_device_properties(self.args.device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(before, share), self.args.device)
-        try:
+        device = self.args.device
+        with ExitStack() as self._while_training:
+            self._while_training.callback(return_freed_memory)
+            self._while_training.callback(self._release_weights)  # a merge or generation may need the room
+            if device.type == "cuda" and (cap := getattr(self.args, "max_memory_MB", None)):
+                # Under a cap the allocator gives back its cache before it grows.
+                before = torch.cuda.get_per_process_memory_fraction(device)
+                share = cap * 2**20 / torch.cuda.get_device_properties(device).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(before, share), device)
+                self._while_training.callback(torch.cuda.set_per_process_memory_fraction, before, device)
             return super().train(*args, **kwargs)
-        finally:
-            self._release_weights()  # a merge or generation may need the room
-            if capped:
-                torch.cuda.set_per_process_memory_fraction(before, self.args.device)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         model, loader = super()._prepare_for_training(max_steps, *args, **kwargs)
         self.tokens_trained, self._parameter_count = 0, None
         self._plan_step(self.train_dataset, max_steps)
+        if self.plan and self.args.device.type == "cpu" and 2 * self.plan.estimated_MB < self.plan.budget_MB:
+            self._while_training.enter_context(keeping_freed_memory())
         if self._planner and isinstance(loader, DataLoaderShard):
             loader.device = None  # batches are cut on the host, and reading them back would wait for the GPU
         return model, loader
@@ -118,27 +104,27 @@ class FastTraining(HostLoading):
         self._release_weights()
         self._planner = None
         try:
-            with ranks.together(_setback, gather):
+            with together(setback, self.args.world_size):
                 planner = self._settled_planner(dataset, steps)
             self._planner, self.stock_reason = planner, None
         except Unsupported as error:
             self._use_stock_step(str(error))
 
     def _settled_planner(self, dataset: Any, steps: int) -> Planner:
-        model: Any = getattr(self.model, "_orig_mod", self.model)
+        model, ranks = self.bare_model, self.args.world_size
         keep_4bit_trainable(model)
         self._check_settings()
         flat = FlatModel(model, self.args.device, workload.autocast_dtype(self))
-        if any(gather(flat.is_hooked())):
-            raise Unsupported("a hook on the model or its output head expects the whole batch")
-        context = getattr(flat.parts.config, "max_position_embeddings", None) or 2**20
+        if obstacle := flat.hooks().obstacle:
+            raise Unsupported(obstacle)
         # Ranks may hold different data, and must still come to one plan.
-        longest, mean, known = zip(*gather(workload.example_sizes(self, dataset, context)), strict=True)
-        work = workload.describe_work(self, flat, max(longest))
+        longest, mean, known = zip(*gather(workload.example_sizes(self, model, dataset), ranks), strict=True)
+        work = workload.describe_work(self, model, max(1, *longest))
         compile = workload.chosen(self.args, "torch_compile")
         if compile is None:
             compile = compiling_repays(steps * work.examples * max(mean), model.num_parameters(), steps, work.gpu)
-        planner = Planner(flat, work, budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None)), gather)
+        budget = budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None))
+        planner = Planner(flat, work, budget, self._request)
         saved = Plan(**self.saved_plan) if self.saved_plan and steps else None
         held = workload.state_held(self, planner.footprint)
         planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))
@@ -153,9 +139,8 @@ class FastTraining(HostLoading):
         unset = workload.chosen(self.args, "activation_checkpointing") is None
         if wanted and unset and getattr(self.model, "supports_gradient_checkpointing", False):
             self.model.activation_checkpointing_enable()
-        with suppress(Exception):  # What stopped the fast step's estimate may stop this one, which is only advice.
-            if changed and self.is_in_train and (warning := workload.stock_step_warning(self)):
-                say(warning)
+        if changed and self.is_in_train and (warning := workload.stock_step_warning(self)):
+            say(warning)
 
     def _read_examples(self, flat: FlatModel, batches: list[Any]) -> list[Example]:
         """The examples of all ranks' batches. If one rank raises Unsupported, all do."""
@@ -163,12 +148,11 @@ class FastTraining(HostLoading):
             mine: list[Example] | str = [example for batch in batches for example in unpack(batch)]
         except Unsupported as error:
             mine = str(error)
-        shares = gather(mine)
+        shares: list[Any] = gather(mine, self.args.world_size)
         if reasons := [share for share in shares if isinstance(share, str)]:
             raise Unsupported(reasons[0])
         examples = [example for share in shares for example in share]
-        if any(len(example.ids) > flat.parts.longest for example in examples):
-            raise Unsupported("an example is so long that RoPE would rescale the others in its row")
+        flat.parts.check_length(max((len(example.ids) for example in examples), default=0))
         return examples
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
@@ -186,8 +170,8 @@ class FastTraining(HostLoading):
 
     def _count_for_stock_step(self, batches: list[Any], device: torch.device) -> Any:
         if self.token_weighted:
-            counts = gather([(int(batch["attention_mask"].sum()), _labels(batch)) for batch in batches])
-            tokens, labels = np.sum(counts, (0, 1)).tolist()
+            counts = [(int(batch["attention_mask"].sum()), _labels(batch)) for batch in batches]
+            tokens, labels = np.sum(gather(counts, self.args.world_size), (0, 1)).tolist()
             self.tokens_trained += tokens
             self._step_labels = 0 if self.model_accepts_loss_kwargs else labels
         return super().get_batch_samples(iter(batches), len(batches), device)
@@ -207,7 +191,8 @@ class FastTraining(HostLoading):
             return super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        if any(gather(self._planner.flat.is_stale())):  # a callback has changed the adapters, or added a hook
+        # A callback may have changed the adapters, or added a hook.
+        if any(gather(self._planner.flat.is_stale(), self.args.world_size)):
             self._plan_step(self.train_dataset, self.state.max_steps)
         # Setting the mode visits every module, which takes as long as a small step on a GPU.
         if not (model.training and self.model.training) or self.state.global_step == self._initial_global_step:
@@ -218,33 +203,34 @@ class FastTraining(HostLoading):
         if (totals := self._run_step(getattr(model, "_orig_mod", model), examples)) is None:
             return self._repeat_on_stock_step(model, examples)
         self._record("train", totals, examples)
-        return totals[LOSS] * (self.args.world_size / max(1, sum(example.labelled for example in examples)))
+        return totals[0] * (-self.args.world_size / max(1, sum(example.labelled for example in examples)))
 
     def _run_step(self, model: nn.Module, examples: list[Example]) -> Tensor | None:
-        """The sums of the loss's statistics, or None if the stock step must take over."""
+        """The sums of the log-probabilities and of each statistic, or None if the stock step must take over."""
         # DDP's static graph must reduce in every pass. An engine's buffers, and the other ranks, hold part of a step.
         ddp = model if isinstance(model, nn.parallel.DistributedDataParallel) and not model.static_graph else None
         repeatable = ddp or not (self.args.world_size > 1 or self.is_deepspeed_enabled)
         while planner := self._planner:
             if planner.watermark:
                 planner.watermark.check()
+            step = (planner.flat, ddp.module if ddp else model, self.accelerator, examples, self._request)
             if not repeatable:
-                return train_step(planner.flat, model, self.accelerator, examples)
+                return train_step(*step)
             try:
-                with ranks.together(_setback, gather):
-                    totals = train_step(planner.flat, ddp.module if ddp else model, self.accelerator, examples)
+                with together(setback, self.args.world_size):
+                    totals = train_step(*step)
             except Unsupported as error:
-                full, reason = isinstance(error, _OutOfMemory), str(error)
+                kind, reason = type(error), str(error)
             else:
                 if ddp:
                     average_gradients(ddp)
                 return totals
             model.zero_grad()
             gc.collect()  # The errors' tracebacks hold the failed pass's tensors.
-            if full:
+            if kind is OutOfMemory:
                 planner.shrink(max(len(example.ids) for example in examples))
                 say(f"Out of memory, so this step is repeated with {planner.flat.plan.describe()}.")
-            elif planner.flat.plan.compile:
+            elif kind is CompilerFailed and planner.flat.plan.compile:
                 planner.flat.follow(replace(planner.flat.plan, compile=False))
                 say(f"Compiling is off, because {reason}.")
             else:
@@ -263,7 +249,7 @@ class FastTraining(HostLoading):
         return torch.stack(losses).sum()
 
     def _record(self, mode: str, totals: Tensor, examples: list[Example]) -> None:
-        """For subclasses that log more: this rank's sums of the loss's statistics, and all ranks' examples."""
+        """For subclasses that log more: this rank's sums of what `_request` asks for, and all ranks' examples."""
 
     def floating_point_ops(self, inputs: Any) -> int:
         if self._examples is None:

@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,7 @@ class SafeCheckpoints(Sharding):
                     self.remove_checkpoint(old)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        model = getattr(self.model, "_orig_mod", self.model)
+        model = self.bare_model
         # Under ZeRO-1 and 2 a script may call this on one rank alone, so there only a checkpoint can gather.
         together = self.accelerator.is_fsdp2 or (self.deepspeed and (self._staging or self._is_zero3()))
         if not (together and isinstance(model, PeftModel)):
@@ -94,6 +94,14 @@ class SafeCheckpoints(Sharding):
             staged.seal(self.run_state["run_id"])
             commit_staged(folder)
 
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with _reading_to_host(self.bare_model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with _reading_to_host(self.bare_model):
+            super()._load_best_model()
+
     def _get_output_dir(self, trial: Any) -> str:
         folder = super()._get_output_dir(trial)
         return str(Path(folder, STAGING)) if self._staging else folder
@@ -113,7 +121,7 @@ class SafeCheckpoints(Sharding):
         if model_kwargs := getattr(self.args, "model_init_kwargs", None):
             public = {key: value for key, value in model_kwargs.items() if key != "token"}
             changes.append((self.args, "model_init_kwargs", public))
-        model = getattr(self.model, "_orig_mod", self.model)
+        model = self.bare_model
         if isinstance(model, PeftModel):
             # PEFT asks the Hub at every save whether the vocabulary has grown, and takes no answer to mean no.
             save = partial(model.save_pretrained, save_embedding_layers=saves_embeddings(model))
@@ -123,6 +131,13 @@ class SafeCheckpoints(Sharding):
             changes.append((generation, "_original_object_hash", hash(generation)))
         with replaced(*changes):
             super()._save(*args, **kwargs)
+
+
+def _reading_to_host(model: Any) -> AbstractContextManager[None]:
+    """PEFT reads an adapter onto "cuda", which is GPU 0 for every rank."""
+    if not isinstance(model, PeftModel):
+        return nullcontext()
+    return replaced((model, "load_adapter", partial(model.load_adapter, torch_device="cpu")))
 
 
 def _abandon(checkpoint: Checkpoint, error: Exception) -> str:

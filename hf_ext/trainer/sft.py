@@ -6,7 +6,7 @@ from typing import Any
 import trl
 from torch import Tensor
 
-from hf_ext.step.head import CORRECT, ENTROPY
+from hf_ext.step.head import Request
 from hf_ext.step.rows.examples import Example, Unsupported
 from hf_ext.trainer import Trainer
 from hf_ext.trainer.arguments import PlannerArguments
@@ -23,6 +23,8 @@ class SFTConfig(PlannerArguments, trl.SFTConfig):
 
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """TRL's SFTTrainer on the fast step, with the memory planner and safe checkpoints."""
+
+    _request = Request(("entropy", "is_top1"), summed=True)
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
         if isinstance(args, PlannerArguments) and not isinstance(args, trl.SFTConfig):
@@ -44,10 +46,10 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     def _record(self, mode: str, totals: Tensor, examples: list[Example]) -> None:
         labels = max(1, sum(example.labelled for example in examples))
-        means = self.accelerator.reduce(totals.to(self.args.device), "sum") / labels
+        _, entropy, accuracy = self.accelerator.reduce(totals.to(self.args.device), "sum") / labels
         # Left on the device until they are logged.
-        self._metrics[mode]["entropy"].append(means[ENTROPY])
-        self._metrics[mode]["mean_token_accuracy"].append(means[CORRECT])
+        self._metrics[mode]["entropy"].append(entropy)
+        self._metrics[mode]["mean_token_accuracy"].append(accuracy)
         if mode == "train":
             self._total_train_tokens += sum(len(example.ids) for example in examples)
         self._metrics[mode]["num_tokens"] = [self._total_train_tokens]

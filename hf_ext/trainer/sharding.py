@@ -17,6 +17,11 @@ from hf_ext.system.attributes import replaced
 
 
 class Sharding(transformers.Trainer):
+    @property
+    def bare_model(self) -> Any:
+        """Without torch.compile's wrapper."""
+        return getattr(self.model, "_orig_mod", self.model)
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if self._is_zero3():

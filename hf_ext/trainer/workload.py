@@ -13,12 +13,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
 from hf_ext.engines.zero import GATHERED_LAYERS
-from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.hooks import is_from_libraries
 from hf_ext.step.memory.budget import MB, budget_bytes
 from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.state import Engine, Optimizer
 from hf_ext.step.memory.weight_sizes import weights_of
-from hf_ext.step.parts import causal_lm, decoder_layers, is_causal_lm, is_from_libraries
+from hf_ext.step.parts import causal_lm, context_of, decoder_layers, is_causal_lm
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.trainer.arguments import PlannerArguments, is_chosen
 
@@ -96,21 +96,17 @@ def example_lengths(dataset: Any) -> np.ndarray | None:
     return None
 
 
-def example_sizes(trainer: Any, dataset: Any, context: int) -> tuple[int, float, bool]:
+def example_sizes(trainer: Any, model: nn.Module, dataset: Any) -> tuple[int, float, bool]:
     """The longest example's tokens, the mean, and whether those are known and not guessed."""
-    lengths = example_lengths(dataset)
+    lengths, context = example_lengths(dataset), context_of(model)
     # Rows longer than the model's context are presumably cut by the collator.
     if lengths is not None and lengths.max() <= context:
         return int(lengths.max()), float(lengths.mean()), True
-    guess = min(context, getattr(trainer.args, "max_length", None) or 2048)
+    guess = min(context, trainer.max_example_tokens or getattr(trainer.args, "max_length", None) or 2048)
     return guess, guess / 4, False
 
 
-def describe_work(trainer: Any, flat: FlatModel, longest: int) -> Workload:
-    return _work_of(trainer, flat.model, flat.dtype, longest)
-
-
-def _work_of(trainer: Any, model: nn.Module, dtype: torch.dtype, longest: int) -> Workload:
+def describe_work(trainer: Any, model: nn.Module, longest: int) -> Workload:
     args, state = trainer.args, trainer.accelerator.state
     deepspeed = state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else None
     fsdp = None
@@ -122,28 +118,26 @@ def _work_of(trainer: Any, model: nn.Module, dtype: torch.dtype, longest: int) -
         }
     engine = describe_engine(model, args.world_size, deepspeed, fsdp)
     held_out = trainer.eval_dataset if trainer.token_weighted or args.eval_strategy != "no" else None
-    return build_workload(args, model, engine, longest, held_out, dtype, args.device.type == "cuda")
+    autocast, gpu = autocast_dtype(trainer), args.device.type == "cuda"
+    dtype = autocast or next(causal_lm(model).get_input_embeddings().parameters()).dtype
+    return build_workload(args, model, engine, longest, held_out, gpu=gpu, dtype=dtype, autocasts=bool(autocast))
 
 
-def build_workload(
-    args: Any, model: nn.Module, engine: Engine, longest: int, held_out: Any, dtype: torch.dtype, gpu: bool
-) -> Workload:
-    """For the run and for `hf-ext check`. `held_out` is a data set, or several by name."""
+def build_workload(args: Any, model: nn.Module, engine: Engine, longest: int, held_out: Any, **device: Any) -> Workload:
+    """For the run and for `hf-ext check`. `held_out` is a data set or several by name; `device`, the other fields."""
     checkpointed = sum(bool(layer.gradient_checkpointing) for layer in decoder_layers(model))
     name = str(getattr(args.optim, "value", args.optim))
     extras = re.findall(r"(?i)\b(?:momentum *= *[\d.]*[1-9]|centered *= *(?:true|1|yes))", args.optim_args or "")
     lengths = map(example_lengths, held_out.values() if isinstance(held_out, dict) else [held_out])
-    context = getattr(causal_lm(model).config.get_text_config(), "max_position_embeddings", None) or 2**20
     return Workload(
         longest=longest,
         examples=args.per_device_train_batch_size * args.gradient_accumulation_steps,
-        gpu=gpu,
-        dtype=dtype,
         optimizer=Optimizer(name, len(extras) if name in ("sgd", "rmsprop") else 0),
         engine=engine,
         checkpointed=checkpointed if checkpointed or chosen(args, "activation_checkpointing") is not None else None,
         batch=args.per_device_train_batch_size,
-        held_out=max((min(context, int(each.max())) / longest for each in lengths if each is not None), default=0),
+        held_out=min(context_of(model), max((int(e.max()) for e in lengths if e is not None), default=0)) / longest,
+        **device,
     )
 
 
@@ -202,17 +196,14 @@ def state_held(trainer: Any, footprint: Footprint) -> int:
 
 def stock_step_warning(trainer: Any) -> str | None:
     """What to say if the stock step looks too large for this rank's device. It runs no collective."""
-    model, args = getattr(trainer.model, "_orig_mod", trainer.model), trainer.args
+    model, args = trainer.bare_model, trainer.args
     if not is_causal_lm(model) or not decoder_layers(model) or args.device.type not in ("cpu", "cuda"):
         return None
-    causal = causal_lm(model)
-    config = causal.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or 2**20
-    longest, _, known = example_sizes(trainer, trainer.train_dataset, context)
-    if not known or not hasattr(config, "hidden_size"):
+    longest, _, known = example_sizes(trainer, model, trainer.train_dataset)
+    config = causal_lm(model).config.get_text_config()
+    if not (known and longest and hasattr(config, "hidden_size") and hasattr(config, "vocab_size")):
         return None
-    dtype = autocast_dtype(trainer) or next(causal.get_input_embeddings().parameters()).dtype
-    work = _work_of(trainer, model, dtype, longest)
+    work = describe_work(trainer, model, longest)
     needed = Footprint(model, work).estimate_stock(work.checkpointed or 0).total
     budget = budget_bytes(args.device, getattr(args, "max_memory_MB", None))
     if needed <= budget:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import hf_ext
 from hf_ext.report import samples
 from hf_ext.runner import inputs
+from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system import ending, ranks
 from hf_ext.trainer import workload
@@ -69,12 +70,13 @@ class Breaks(Fault):
     """A function of ours raises."""
 
     what: str = ""
+    kind: type = ValueError
 
     def install(self):
         def fail(*args, **kwargs):
-            raise ValueError("only here")
+            raise self.kind("only here")
 
-        owners = {"example_sizes": workload, "prepare_pinned": inputs, "answer_limit": samples}
+        owners = {"check_settings": workload, "prepare_pinned": inputs, "answer_limit": samples}
         setattr(owners[self.what], self.what, fail)
 
 
@@ -104,9 +106,9 @@ def test_ddps_static_graph_takes_several_micro_batches_a_step(settings, tmp_path
     assert_same_update(tmp_path)
 
 
-def test_under_ddp_all_ranks_finish_on_the_stock_step_when_the_fast_one_fails_on_one(settings, tmp_path):
-    output = run(settings, Planned(), FailsInStep(2, 1, ValueError("only here")), ranks=2).ok().output
-    assert output.count("Using the stock step, because of ValueError: only here") == 1
+def test_under_ddp_all_ranks_finish_on_the_stock_step_when_the_fast_one_cannot_run_on_one(settings, tmp_path):
+    output = run(settings, Planned(), FailsInStep(2, 1, Unsupported("only here")), ranks=2).ok().output
+    assert output.count("Using the stock step, because only here") == 1
     assert_same_update(tmp_path)
 
 
@@ -147,10 +149,19 @@ def test_a_bug_on_one_rank_ends_all_and_its_traceback_is_printed_once(settings, 
     assert "On rank 2: Traceback" in failed.output
 
 
-def test_all_ranks_take_the_stock_step_when_planning_fails_on_one(settings, tmp_path):
-    output = run(settings, Planned(), Breaks(rank=1, what="example_sizes"), ranks=2).ok().output
-    assert output.count("Using the stock step, because of ValueError: only here") == 1
+def test_all_ranks_take_the_stock_step_when_planning_finds_an_obstacle_on_one(settings, tmp_path):
+    output = run(settings, Planned(), Breaks(rank=1, what="check_settings", kind=Unsupported), ranks=2).ok().output
+    assert output.count("Using the stock step, because only here") == 1
     assert_same_update(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "fault", [Breaks(rank=1, what="check_settings"), FailsInStep(2, 1, ValueError("only here"))], ids=["plan", "step"]
+)
+def test_under_ddp_a_bug_on_one_rank_is_no_reason_for_the_stock_step(settings, fault):
+    failed = run(settings, Planned(), Impatient(), fault, ranks=2)
+    assert failed.status == 1 and "stock step" not in failed.output
+    assert failed.output.count("Traceback") == failed.output.count("ValueError: only here") == 1
 
 
 def test_a_sharded_run_goes_on_when_the_samples_fail_on_one_rank(settings, tmp_path):

@@ -18,7 +18,7 @@ import hf_ext.model.build
 import hf_ext.runner.train
 from hf_ext.engines.fsdp import allow_fsdp_on_cpu
 from hf_ext.outputs.checkpoints import Checkpoint
-from hf_ext.step.head import head_loss
+from hf_ext.step.head import head_scores
 from tests.engines.held import (
     ENGINES,
     ROWS,
@@ -68,10 +68,10 @@ def nan_at_second_step(folder, **keys):
         train(trainer, *args)
 
     def poisoned(*args):
-        loss, statistics = head_loss(*args)
-        return loss * (math.nan if trainers[0].state.global_step == 1 else 1), statistics
+        factor = math.nan if trainers[0].state.global_step == 1 else 1
+        return {"log_probs": head_scores(*args)["log_probs"] * factor}
 
-    with patch("hf_ext.step.flat_model.head_loss", poisoned), patch("hf_ext.runner.train.train", watched):
+    with patch("hf_ext.step.flat_model.head_scores", poisoned), patch("hf_ext.runner.train.train", watched):
         return run_recipe(folder, **keys)
 
 

@@ -235,7 +235,7 @@ def test_a_small_adapter_merges_and_its_loss_is_noticed(tmp_path, chat_file, mon
 def test_the_check_looks_at_the_answer_however_long_the_prompt():
     ids = list(range(1000))
     (answer,) = sample_answers([{"input_ids": ids, "labels": [-100] * 950 + ids[950:]}], None, 2048)
-    assert [answer.ids[source] + 1 for source in answer.sources] == ids[950:] and len(answer.ids) < 200
+    assert (answer.ids[answer.sources] + 1).tolist() == ids[950:] and len(answer.ids) < 200
 
 
 def test_the_loss_of_long_rows_builds_no_whole_logits_and_the_merges_peak_is_reported(tmp_path):

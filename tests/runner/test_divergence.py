@@ -48,10 +48,9 @@ class InfiniteLoss(Fault):
 
     def on_step_begin(self, args, state, control, **kwargs):
         def spoiled(*arguments):
-            total, statistics = loss.head_loss(*arguments)
-            return total + torch.inf, statistics + torch.inf
+            return {name: values - torch.inf for name, values in loss.head_scores(*arguments).items()}
 
-        flat_model.head_loss = spoiled if state.global_step + 1 == self.step else loss.head_loss
+        flat_model.head_scores = spoiled if state.global_step + 1 == self.step else loss.head_scores
 
 
 @pytest.mark.parametrize(

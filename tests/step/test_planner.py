@@ -74,7 +74,10 @@ def test_a_step_that_runs_out_of_memory_is_repeated_with_the_same_examples(tmp_p
             failures.append(trainer.plan)
             raise torch.OutOfMemoryError("full")
 
-    trainer.model.model.layers[0].mlp.up_proj.weight.register_hook(fail_once)
+    def watch(module, inputs, output):
+        output.register_hook(fail_once)
+
+    trainer.model.model.layers[0].mlp.register_forward_hook(watch)
     trainer.train()
     assert trainer.plan != failures[0] and "Out of memory" in capsys.readouterr().err
     assert_same_steps(trainer, train(transformers, tiny_model(), tmp_path))

@@ -218,3 +218,26 @@ def test_a_checkpoints_adapter_is_never_read_onto_the_first_gpu(tmp_path, monkey
     resumed.state.best_model_checkpoint = str(tmp_path / "checkpoint-1")
     resumed._load_best_model()
     assert not all(map(torch.equal, resumed.model.parameters(), straight.model.parameters()))
+
+
+def test_a_label_at_the_start_of_a_packed_example_is_trained_as_under_stock(tmp_path):
+    def pack(rows):
+        ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
+        positions = torch.cat([torch.arange(len(row["input_ids"])) for row in rows])[None]
+        return {"input_ids": ids, "labels": ids, "position_ids": positions}
+
+    rows = [
+        {"input_ids": row["input_ids"][-length:]} for row, length in zip(ragged_rows(), [3, 1, 4, 2] * 2, strict=False)
+    ]
+    model = tiny_model(use_cache=False, **GROUPED)
+    ours, stock = (train(library, model, tmp_path, rows, pack) for library in (hf_ext, transformers))
+    assert ours.plan
+    assert_same_steps(ours, stock)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+
+
+def test_the_planner_is_told_the_length_of_rows_that_it_cannot_measure(tmp_path):
+    trainer = build(hf_ext, llama(), tmp_path, torch.utils.data.Subset(ragged_rows(), range(4)))
+    trainer.max_example_tokens = 192
+    trainer.train()
+    assert trainer.plan.worst_tokens <= 4 * 192

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hf_ext.runner.loop.wiring import Wiring
-from hf_ext.step.memory.trial import is_out_of_memory
+from hf_ext.step.setbacks import is_out_of_memory
 from hf_ext.system.errors import RunError
 from hf_ext.system.ranks import Stranded, is_first
 

@@ -29,7 +29,7 @@ class Row:
     def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
         self.blocks, self.flash = BlockAttention(layout, device, keep), FlashAttention(layout, device)
         self.even = EvenAttention(layout)
-        self.windows: list[int] = []  # of each call so far, for the probe
+        self.windows: list[int] = []
 
     def kernel(self, q: Tensor, v: Tensor, scoring: Scoring) -> BlockAttention | FlashAttention | EvenAttention:
         if not FlashAttention.supports(q, v, scoring):
@@ -42,13 +42,18 @@ _rows: list[Row] = []
 
 
 @contextmanager
-def attending(layout: Layout, device: torch.device, keep: bool = False) -> Iterator[Row]:
+def attending(layout: Layout, device: torch.device, keep: bool = False) -> Iterator[None]:
     """Hold this around a micro-batch's forward and backward pass."""
     _rows.append(Row(layout, device, keep))
     try:
-        yield _rows[-1]
+        yield
     finally:
         _rows.pop()
+
+
+def windows_so_far() -> list[int]:
+    """The sliding window of each call in the present pass, for the probe."""
+    return _rows[-1].windows
 
 
 def _flat_attention(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from hf_ext.step.layers.frozen import FrozenWeight, frozen_matmul
-from hf_ext.step.parts import hooks_of
 
 
 class FusedLora:
@@ -20,9 +19,7 @@ class FusedLora:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        modules = [module for module in model.modules() if _is_plain_lora(module)]
-        self.layers = [_Layer(module, self) for module in modules]
-        self.forwards = {module: _as_function(layer) for module, layer in zip(modules, self.layers, strict=True)}
+        self.layers = [_Layer(module, self) for module in model.modules() if is_plain_lora(module)]
         self.dropouts = [f.dropout for f in self.layers if f.rate]
         if not self.layers:
             return
@@ -35,6 +32,10 @@ class FusedLora:
         self.scales = self.choices[:, 0].clone()
         for layer, columns, scale in zip(self.layers, self.columns.split(widths), self.scales, strict=True):
             layer.columns, layer.gain = columns.detach(), scale.detach()
+
+    def forwards(self) -> dict[nn.Module, Callable[..., Tensor]]:
+        """For the layers whose adapter is on now."""
+        return {f.module: f.call for f in self.layers if _active(f.module) == [f.name]}
 
     def draw(self, tokens: int, compiling: bool = False) -> Tensor | None:
         """New masks for a micro-batch. Returns the row keys, if masks will be made."""
@@ -55,17 +56,21 @@ class FusedLora:
             layer.frozen.hold(dtype, dequantize, pack)
 
 
-def _is_plain_lora(module: nn.Module) -> bool:
+def _active(module: nn.Module) -> list[str]:
+    return [] if module.disable_adapters or module.merged else module.active_adapters
+
+
+def is_plain_lora(module: nn.Module) -> bool:
     """One active adapter with no variant such as DoRA, over a frozen linear layer that nobody has hooked."""
     if type(module).__module__ not in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb"):
         return False
-    if type(module).__name__ not in ("Linear", "Linear4bit") or len(module.active_adapters) != 1:
+    if type(module).__name__ not in ("Linear", "Linear4bit") or len(_active(module)) != 1:
         return False
     name, base = module.active_adapters[0], module.base_layer
-    if name not in module.lora_A or module.lora_variant or module.merged or module.disable_adapters:
+    if name not in module.lora_A or module.lora_variant:
         return False
     known = type(base).__name__ in ("Linear", "FalconLinear", "Conv1D", "Linear4bit")
-    hooked = any(hooks_of(part) for part in module.modules() if part is not module)
+    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules() if part is not module)
     dropped = getattr(module.lora_dropout[name], "p", 0.0) == 1
     return known and not (hooked or dropped or base.weight.requires_grad or module.lora_B[name].bias is not None)
 
@@ -75,11 +80,13 @@ class _Layer:
     gain: Tensor
 
     def __init__(self, module: nn.Module, keys: FusedLora) -> None:
-        name = module.active_adapters[0]
+        self.module, self.name = module, (name := module.active_adapters[0])
         self.base, self.down, self.up = module.base_layer, module.lora_A[name], module.lora_B[name]
         self.dropout, self.scale, self.keys = module.lora_dropout[name], module.scaling[name], keys
         self.rate: float = getattr(self.dropout, "p", 0.0)
         self.frozen = FrozenWeight(self.base)
+        # The compiler knows a function by its code. Any other callable it knows by identity, and would compile anew.
+        self.call = lambda x: self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
         kind = x.device.type
@@ -93,11 +100,6 @@ class _Layer:
         bias = None if self.base.bias is None else self.base.bias.to(dtype)
         out = _Lora.apply(flat, weight, bias, down, up, rows, self.columns, round(self.rate * 2**32) - 2**31)
         return out.view(*x.shape[:-1], len(up))
-
-
-def _as_function(layer: _Layer) -> Callable[[Tensor], Tensor]:
-    """The compiler knows a function by its code. Any other callable it knows by identity, and would compile anew."""
-    return lambda x: layer.forward(x)
 
 
 class _Lora(torch.autograd.Function):

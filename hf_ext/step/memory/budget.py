@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ from hf_ext.system.kernel_caches import evict_kernels
 MB = 2**20
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for them
 
 
 def held_bytes(device: torch.device) -> int:
@@ -61,9 +64,24 @@ class Watermark:
                 ctypes.CDLL(None).malloc_trim(0)
 
 
-def keep_freed_memory() -> None:
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
     """Stop glibc from returning large blocks, which every step would fault in again: a fifth of a full-tuning step."""
+    _call_glibc("mallopt", _MMAP_MAX, 0)
+    _call_glibc("mallopt", _TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # After any `mallopt`, glibc no longer raises its thresholds as large blocks are freed. This is where it stops.
+        for option, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 * MB), (_TRIM_THRESHOLD, 64 * MB)):
+            _call_glibc("mallopt", option, value)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed below the top of its heap."""
+    _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        getattr(ctypes.CDLL(None), function)(*arguments)

@@ -35,11 +35,18 @@ class Workload:
     checkpointed: int | None = None  # layers, where the user has decided
     batch: int = 1  # examples that the stock step takes at once
     held_out: float = 0  # the longest held-out example as a multiple of `longest`, since max_length cuts both
+    autocasts: bool = True
 
     @property
     def sharded(self) -> bool:
         """Whether an engine gathers each weight only while its module runs."""
         return self.engine.stage == 3
+
+    def techniques(self, plain_lora: bool, compile: bool = False) -> Plan:
+        """Those worth trying."""
+        # Without autocast there is no loss scaling, and PEFT keeps the adapter's small gradients in fp32.
+        fused = plain_lora and not self.sharded and (self.autocasts or self.dtype != torch.float16)
+        return Plan(fused_lora=fused, share_prefixes=True, compile=compile and not self.sharded)
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ class Footprint:
         # Room to dequantize: two layers, or two matrices under the engines that neither fuse nor compile.
         largest = size * max((weight.count for weight in inside if weight.size < 1), default=0)
         self.dequantizing = 2 * (largest if work.sharded else self.dequantized // self.layers)
-        experts = getattr(config, "num_experts_per_tok", None) or 1
+        experts = max(getattr(each, "num_experts_per_tok", None) or 1 for each in kinds)
         values = sum(map(sum, matrices)) + experts * sum(sum(w.shape[1:]) for w in inside if len(w.shape) == 3)
         # A layer keeps about one value for each input and output of its matrices.
         self.kept = values * size * (1.25 if self.trains_matrices else 1.1) / self.layers

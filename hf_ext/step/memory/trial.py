@@ -3,21 +3,15 @@
 import torch
 
 from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.head import Request
 from hf_ext.step.memory.footprint import Workload
 from hf_ext.step.probe import made_up_examples, undisturbed
 from hf_ext.step.rows.examples import IGNORE, Example
-from hf_ext.step.rows.microbatch import flatten
 from hf_ext.step.rows.plan import KEYS_PER_TOKEN, MIN_PREFIX
-
-# The CPU's allocator, CUDA itself and cuBLAS raise no OutOfMemoryError.
-_NO_MEMORY = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+from hf_ext.step.setbacks import is_out_of_memory
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(words in str(error) for words in _NO_MEMORY)
-
-
-def survives_worst_steps(flat: FlatModel, work: Workload, ballast: int) -> bool:
+def survives_worst_steps(flat: FlatModel, request: Request, work: Workload, ballast: int) -> bool:
     """`ballast` is the bytes of gradients and optimizer state that training will hold, and that do not exist yet."""
     whole, rest = divmod(flat.plan.worst_tokens, work.longest)
     trials = [(made_up_examples(flat, [work.longest] * whole + [rest] * (rest > 0)), False)]
@@ -29,8 +23,8 @@ def survives_worst_steps(flat: FlatModel, work: Workload, ballast: int) -> bool:
         state = torch.zeros(ballast, dtype=torch.uint8, device=flat.device)
         for examples, share in trials:
             # The layers' own checkpointing is off in here, and the plan counts those layers in its stead.
-            with undisturbed(flat), flat.flat(), flat.run(flatten(examples, flat.device, share)) as (loss, _, _):
-                torch.autograd.grad(loss, trained, allow_unused=True)
+            with undisturbed(flat), flat.run(examples, request, share=share) as scores:
+                torch.autograd.grad(scores["log_probs"].sum(), trained, allow_unused=True)
         del state
     except Exception as error:
         if not is_out_of_memory(error):

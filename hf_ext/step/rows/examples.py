@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,28 @@ class Unsupported(Exception):
 @dataclass(frozen=True)
 class Example:
     ids: np.ndarray
-    labels: np.ndarray  # beside ids, unshifted; nothing predicts the first one
+    labels: np.ndarray  # beside ids, unshifted. Nothing predicts the first one, and one more may follow the last id.
+
+    @staticmethod
+    def of(row: Mapping[str, Any]) -> "Example":
+        return Example(np.asarray(row["input_ids"], np.int64), np.asarray(row["labels"], np.int64))
+
+    @property
+    def sources(self) -> np.ndarray:
+        """The positions that predict a label."""
+        return np.flatnonzero(self.labels[1:] != IGNORE)
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.labels[self.sources + 1]
 
     @property
     def labelled(self) -> int:
-        return int((self.labels[1:] != IGNORE).sum())
+        return len(self.sources)
 
     def trimmed(self) -> "Example":
         """Without the tokens after the last label, which no loss reads."""
-        end = np.flatnonzero(self.labels != IGNORE)[-1] + 1
+        end = self.sources[-1] + 2
         return Example(self.ids[:end], self.labels[:end])
 
 
@@ -66,5 +80,6 @@ def _unpack_row(
     positions = position_ids[real]
     if positions[0] != 0 or ((np.diff(positions) != 1) & (positions[1:] != 0)).any():
         raise Unsupported("a batch's position_ids do not count from 0 in each example")
-    starts = np.flatnonzero(positions == 0)[1:]
-    return [Example(*pair) for pair in zip(np.split(ids, starts), np.split(labels, starts), strict=True)]
+    # As in stock, an example's first label is predicted by the last token of the one before.
+    bounds = [*np.flatnonzero(positions == 0), len(ids)]
+    return [Example(ids[start:end], labels[start : end + 1]) for start, end in pairwise(bounds)]

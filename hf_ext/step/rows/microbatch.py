@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_ext.step.rows.examples import IGNORE, Example
 from hf_ext.step.rows.plan import shared_length
@@ -44,8 +45,8 @@ def flatten(examples: Sequence[Example], device: torch.device, share: bool = Fal
         size += len(own)
 
     none = np.zeros(0, np.int64)
-    sources = np.concatenate([none, *(p[:-1][e.labels[1:] != IGNORE] for p, e in zip(paths, examples, strict=True))])
-    targets = np.concatenate([none, *(e.labels[1:][e.labels[1:] != IGNORE] for e in examples)])
+    sources = np.concatenate([none, *(p[e.sources] for p, e in zip(paths, examples, strict=True))])
+    targets = np.concatenate([none, *(e.targets for e in examples)])
 
     if filler := (-size % tile if size else tile):
         ids.append(np.zeros(filler, np.int64))
@@ -57,6 +58,16 @@ def flatten(examples: Sequence[Example], device: torch.device, share: bool = Fal
     layout = Layout(positions, reach, np.array([path[-1] + 1 for path in paths]), paths)
     row, where, sources, targets = (upload(a, device) for a in (np.concatenate(ids), positions, sources, targets))
     return MicroBatch(row[None], where[None], sources, targets, layout)
+
+
+def padded(examples: Sequence[Example], device: torch.device, labels: bool = False) -> dict[str, torch.Tensor]:
+    """The batch that the model's own forward pass takes."""
+    columns = {"input_ids": [e.ids for e in examples], "attention_mask": [np.ones_like(e.ids) for e in examples]}
+    columns |= {"labels": [e.labels for e in examples]} if labels else {}
+    return {
+        name: pad_sequence([*map(torch.tensor, rows)], True, IGNORE if name == "labels" else 0).to(device)
+        for name, rows in columns.items()
+    }
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -25,7 +25,7 @@ def test_dropout_masks_have_the_rate_and_no_pattern():
     masks = []
     for _ in range(2):
         fused.draw(4096)
-        masks.append(fused.forwards[layer](torch.ones(4096, 256)).detach())
+        masks.append(fused.forwards()[layer](torch.ones(4096, 256)).detach())
     assert masks[0].unique().tolist() == pytest.approx([0, 1 / 0.75])
     assert masks[0].mean().item() == pytest.approx(1, abs=0.003)
     # Independent draws would give correlations with a deviation of one over the root of their number.
@@ -37,13 +37,13 @@ def test_dropout_masks_have_the_rate_and_no_pattern():
 def test_the_backward_pass_uses_the_forward_mask():
     layer, fused = adapted(32, 0.5)
     fused.draw(64)
-    mask = fused.forwards[layer](torch.ones(64, 32)).detach()
+    mask = fused.forwards()[layer](torch.ones(64, 32)).detach()
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter)
     x, grad = torch.randn(64, 32, requires_grad=True), torch.randn(64, 32)
     inputs = [x, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
     expected = torch.autograd.grad(layer.base_layer(x) + (x * mask) @ inputs[1].t() @ inputs[2].t(), inputs, grad)
-    assert max(map(relative_error, torch.autograd.grad(fused.forwards[layer](x), inputs, grad), expected)) < 1e-5
+    assert max(map(relative_error, torch.autograd.grad(fused.forwards()[layer](x), inputs, grad), expected)) < 1e-5
 
 
 @pytest.mark.parametrize("keep", [True, False])
@@ -73,7 +73,7 @@ def test_an_update_below_the_last_bit_of_the_product_is_kept(form, tmp_path):
     fused = FusedLora(model)
     fused.hold_weights(bf16, dequantize=form == "4bit kept", pack=form == "packed")
     fused.draw(2048)
-    layer, forward = fused.layers[0], next(iter(fused.forwards.values()))
+    layer, forward = fused.layers[0], next(iter(fused.forwards().values()))
     forward = torch.compile(forward, fullgraph=True, backend="aot_eager") if form == "compiled" else forward
     torch.nn.init.normal_(layer.up.weight, std=1e-4)
     bias = 0 if layer.base.bias is None else torch.nn.init.normal_(layer.base.bias, std=0.2).double()
