@@ -67,7 +67,7 @@ class Shape:
         messages = self._messages(parts, input_separator)
         if "chosen" in parts or "desirable" in parts:  # A preference is about the last answer alone.
             messages = untrained(messages[:-1]) + messages[-1:]
-        if messages and not is_blank(parts.get("reasoning")):
+        if "reasoning" in parts and messages and not is_blank(parts["reasoning"]):
             messages[-1]["reasoning_content"] = cells.written(parts["reasoning"], False)
         asked = [message for message in messages if message["role"] in ("user", "tool")]
         if not any(m["content"].strip() for m in asked or messages if m["role"] != "assistant"):
@@ -135,21 +135,23 @@ class Shape:
             prompt[0]["content"] = text + input_separator + extra if text else extra
         if prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():
             return []  # An answer to nothing: the row is dropped.
-        return _history(parts.get("history")) + untrained(prompt) + answer
+        return (_history(parts["history"]) if "history" in parts else []) + untrained(prompt) + answer
 
     def _turns(self, part: str, parts: dict[str, Any], role: str) -> list[Message]:
         value = parts.get(part)
         if self.name == "preference" or self.required.get("prompt") in self.named and part == "prompt":
             value = opened(value)
-        if is_chat(value):
+        if not isinstance(value, str) and is_chat(value):
             return messages_from(value if isinstance(value, list) else [value])
         return [{"role": role, "content": self._text(part, parts)}]
 
     def _text(self, part: str, parts: dict[str, Any]) -> str:
         """A list or an object is taken only from a column that the recipe names."""
+        if isinstance(value := parts.get(part, ""), str):
+            return value
         if part in self.made or self.required.get(part, self.optional.get(part, [""])[0]) in self.named:
-            return cells.written(parts.get(part), part in ANSWERS)
-        return as_text(parts.get(part), f"the {part}")
+            return cells.written(value, part in ANSWERS)
+        return as_text(value, f"the {part}")
 
     def _with_system(self, messages: list[Message], own: Any) -> list[Message]:
         text = read_blocks(own, "the system prompt").text if own is not None else ""
@@ -178,7 +180,9 @@ def _history(value: Any) -> list[Message]:
 
 
 def _template_kwargs(value: Any) -> dict[str, Any]:
-    if not isinstance(value := decoded(value or {}, '"chat_template_kwargs"'), dict):
+    if not value:
+        return {}
+    if not isinstance(value := decoded(value, '"chat_template_kwargs"'), dict):
         raise RowError('"chat_template_kwargs" must be an object, such as {"enable_thinking": false}.')
     return {name: entry for name, entry in value.items() if entry is not None}
 
