@@ -126,7 +126,7 @@ def test_the_commands_find_the_rows_in_a_folder_that_has_moved_to_a_machine_with
     run({"output_dir": "again"}, recipe="moved/recipe.json", env=env).ok()
     assert_same_weights("again/final", trained.folder / "final", 1e-6)
     assert Path("again", stored.relative_to(moved)).read_bytes() == stored.read_bytes()
-    assert without_written(Path(), [stored.as_posix()], None) == []
+    assert without_written(Path(), [str(path) for path in stored.parent.iterdir()], None) == []
 
 
 def test_overwriting_replaces_the_stored_rows_after_a_step_and_keeps_the_users_files(keys, trained):

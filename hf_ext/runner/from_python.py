@@ -80,8 +80,11 @@ def _source(key: str, name: str, entry: Any, cache_dir: str | None) -> Any:
     source = dict(entry) if is_source else {"path": entry}
     if isinstance(table := source.get("path"), datasets.IterableDataset | datasets.IterableDatasetDict):
         raise UserError(f"{key} is a stream, whose content cannot be known. Name its files, and set streaming=True.")
-    if not _is_table(table):
+    if isinstance(table, str | os.PathLike) or entry is None:
         return entry
+    if not _is_table(table):
+        given = 'a dict without a "path"' if table is None else f"a {type(table).__name__}"
+        raise UserError(f"{key} is {given}. Give a path, a DataFrame, a Dataset or a list of dicts.")
     if isinstance(table, datasets.DatasetDict):
         preferred = [split for split in _SPLITS[key] if split in table] or (list(table) if len(table) == 1 else [""])
         if (split := source.pop("split", preferred[0])) not in table:

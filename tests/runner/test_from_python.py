@@ -81,6 +81,8 @@ def test_values_stay_values_and_keys_win_over_a_dict_that_wins_over_its_parent()
     [
         (pd.DataFrame(columns=["text"]), "dataset has no rows"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), 'two columns named "text"'),
+        (pd.Series(["a"]), "dataset is a Series. Give a path, a DataFrame"),
+        ({"text": ["a", "b"]}, 'dataset is a dict without a "path"'),
         ([*ROWS, "text"], "row 3 is a str"),
         ([{"text": "a", "picture": b"\0"}], 'row 1: "picture" is a bytes'),
         (DatasetDict(a=Dataset.from_list(ROWS), b=Dataset.from_list(ROWS)), "has the splits a, b"),

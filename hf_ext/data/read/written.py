@@ -10,7 +10,7 @@ from hf_ext.outputs.folder import OutputFolder
 
 _IN_A_RUN = re.compile(
     r"(run|recipe|metrics|trainer_state|samples)\.json|report\.html|hub_upload|\.lock|\.saving"
-    r"|\.?(final|merged|checkpoint-\d+)(-kept(-[-\w]+)?|\.old|\.partial)?"
+    r"|\.?(final|merged|checkpoint-\d+|rows-[0-9a-f]{16})(-kept(-[-\w]+)?|\.old|\.partial)?"
 )
 # Trackers' files, a token cache and a model cache.
 _ANYWHERE = re.compile(
