@@ -98,3 +98,9 @@ class Remote(transformers.PreTrainedModel):
 def test_a_users_own_class_trains_as_under_stock_whatever_its_name(kind, name, tmp_path):
     model = type(name, (kind,), {"__module__": __name__})()
     assert assert_parity(model, tmp_path, max_steps=1).plan is None
+
+
+def test_a_model_that_names_no_decoder_trains_as_under_stock(tmp_path):
+    model = tiny_model()
+    model.base_model_prefix = "language_model"  # as Mllama's does
+    assert "not found" in assert_parity(model, tmp_path, max_steps=1).stock_reason
