@@ -32,8 +32,10 @@ PARTS = {
 }
 # Names that count only where those above make no shape.
 _PROMPTS = "input inputs input_text text_input user user_input user_message user_prompt human q questions instructions"
-_COMPLETIONS = "target targets target_text outputs output_text answers responses assistant assistant_response bot reply"
-RARER = {"prompt": [*_PROMPTS.split(), "request", "context", "src"], "completion": [*_COMPLETIONS.split(), "a", "tgt"]}
+_PROMPTS += " request context src source_text original original_text"
+_ANSWERS = "target targets target_text outputs output_text answers responses assistant assistant_response bot reply a"
+_ANSWERS += " tgt translation translated translated_text"
+RARER = {"prompt": _PROMPTS.split(), "completion": _ANSWERS.split()}
 _ON_REQUEST = ["reasoning", "desirable"]  # never taken for their names alone
 _CHAT_EXTRAS = ["system", "tools", "chat_template_kwargs", *_ON_REQUEST]
 _PAIR_EXTRAS = ["input", "history", *_CHAT_EXTRAS]

@@ -23,11 +23,11 @@ def _words(*lines: str) -> list[str]:
 # Words in a column's name. The answers are in the order of their likelihood.
 LABELS = _words("label sentiment intent class emotion")
 ANSWERS = _words("best completion response solution output answer correct target gold ideal reply", *LABELS)
-ANSWERS += _words("summary highlights abstract translation sql code cop reference category")
-QUESTIONS = {*PARTS["prompt"], *RARER["prompt"], "title", "headline"} - {"human", "user"}
+ANSWERS += _words("summary highlights abstract translation translated sql code cop reference category")
+QUESTIONS = {*PARTS["prompt"], *RARER["prompt"], "title", "headline"} - {"human", "user", "original"}
 OPTIONS = _words("option choice")
 PASSAGES = _words("passage body article document paragraph story content context background schema table evidence")
-PASSAGES += _words("support knowledge premise input", *OPTIONS)
+PASSAGES += _words("support knowledge premise input dialogue transcript", *OPTIONS)
 REASONING = _words("reasoning rationale cot thinking think thought explanation exp solution scratchpad")
 WRONG = _words("incorrect wrong rejected distractor")
 PREFERENCES = _words("label desirable kto thumb up liked like good ok helpful correct accepted approved preferred")
@@ -70,7 +70,12 @@ class Column:
 
     @property
     def is_metadata(self) -> bool:
-        is_text = self.says(PASSAGES, ["text", "code", "sentence"]) or self.words <= {"source", "src", "comment"}
+        is_text = self.says(PASSAGES, ["text", "code", "sentence"]) or self.words <= {
+            "source",
+            "src",
+            "comment",
+            "original",
+        }
         return self.says(METADATA) and not self.says(LABELS) and not (is_text and self.is_prose)
 
     @property
@@ -158,10 +163,10 @@ def guess_columns(rows: list[dict[str, Any]], known: dict[str, Any]) -> dict[str
 
     def may_be_shown(column: Column) -> bool:
         """Another spelling of the answer would give it away."""
-        is_material = column.is_prose and column.says(["code", "sql", "abstract"])
-        return (
-            is_material or column.says(QUESTIONS, OPTIONS) or not (column.is_labels or column.says(ANSWERS, REASONING))
-        )
+        if column.says(QUESTIONS, OPTIONS) or (column.is_prose and column.says(["code", "sql", "abstract"])):
+            return True
+        is_flag = all(isinstance(value, bool) for value in column.values)
+        return not (is_flag or column.is_labels or column.says(ANSWERS, REASONING))
 
     names = [column.name for column in list(filter(may_be_shown, columns)) or columns]
     return ({"prompt": names[0] if len(names) == 1 else names} if names else {}) | parts | known
@@ -174,7 +179,9 @@ def _answer_among(columns: list[Column]) -> Column:
 
     if named := [column for column in columns if column.says(ANSWERS) and not column.says(QUESTIONS)]:
         return min(named, key=by_name)
-    if len(unasked := [column for column in columns if not column.says(QUESTIONS - {"query"})]) < len(columns):
+    # Of two texts, one that is named as material is what the other is written from.
+    asking = {*QUESTIONS, *(PASSAGES if sum(column.is_prose for column in columns) > 1 else ())} - {"query"}
+    if len(unasked := [column for column in columns if not column.says(asking)]) < len(columns):
         columns = [column for column in unasked if column.is_prose] or unasked or columns
     return ([column for column in columns if column.is_labels] or columns)[-1]
 
