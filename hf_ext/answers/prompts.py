@@ -1,14 +1,16 @@
 """Put a question to a finished run's model in the form that it was trained on."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from functools import cache
 from typing import Any
-
-from jinja2 import TemplateError
 
 from hf_ext.data.cells import column_of
 from hf_ext.data.detect import stated_parts
 from hf_ext.data.prompting import Prompting, Request
+from hf_ext.data.read.row import RowError
+from hf_ext.data.spans import Renderer
 from hf_ext.data.templates import adds_bos, input_separator
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.fields import DataArguments, Source
@@ -25,6 +27,7 @@ class Prompter:
             **{key.name: settings[key.name] for key in fields(DataArguments) if key.name in settings}
         )
         self.sources = arguments.sources
+        self._renderer = cache(lambda variables: Renderer(tokenizer, json.loads(variables)))
 
     def ids(self, question: Any) -> list[int]:
         """Of a text, a list of messages, or a row like the training rows. An answer at its end is left out."""
@@ -38,11 +41,10 @@ class Prompter:
         if not any(message["role"] != "system" for message in messages):
             raise UserError("There is no question in it.")
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=True, return_dict=False, **variables
-            )
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refuses this conversation: {error}") from None
+            text = self._renderer(json.dumps(variables)).prompt(messages, tools)
+        except RowError as error:
+            raise UserError(f"For this model, {error}") from None
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _request(self, question: str | list | Mapping) -> Request:
         if not isinstance(question, Mapping):

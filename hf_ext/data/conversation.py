@@ -78,6 +78,14 @@ def untrained(messages: list[Message]) -> list[Message]:
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
+def thinking_aloud(message: Message) -> Message:
+    """For a template that has no place for reasoning, the form in which reasoning models write it."""
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    if thought := message.get("reasoning_content", "").strip():
+        rest["content"] = f"<think>\n{thought}\n</think>\n\n{message.get('content', '')}"
+    return rest
+
+
 def conversation_from(messages: list[Message], settled: bool = False, **more: Any) -> Conversation:
     answers, stretches = [], {}
     for index, message in enumerate(messages):

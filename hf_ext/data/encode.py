@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from hf_ext.data.conversation import Conversation, Message, UnknownKey
+from hf_ext.data.conversation import Conversation, Message, UnknownKey, thinking_aloud
 from hf_ext.data.read.row import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
 from hf_ext.data.spans import Rendered, Renderer, Tools
@@ -120,7 +120,7 @@ class Encoder:
             return 0, None
         renderer = self.renderer(_variables(item))
         if shape.has("reasoning") and not renderer.shows_reasoning:
-            item = replace(item, messages=list(map(_thinking_aloud, item.messages)))
+            item = replace(item, messages=list(map(thinking_aloud, item.messages)))
         try:
             rendered = renderer.render(item)
         except RowError as error:
@@ -138,7 +138,7 @@ class Encoder:
             "reasoning_removed": rendered.reasoning_removed,
             "prompt_key": self._content_key(messages[: answers[0]]),
             "answer_key": self._content_key(messages[answers[-1] :][:1]),
-            "opening": (messages[0]["content"] if messages[0]["role"] == "system" else "", _variables(conversation)),
+            "opening": (messages[0]["content"] if messages[0]["role"] == "system" else "", rendered.variables),
         }
 
     def _content_key(self, messages: list[Message], tools: Tools = None) -> int:
@@ -204,14 +204,6 @@ def _variables(conversation: Conversation) -> str:
     return (
         json.dumps(conversation.template_kwargs, sort_keys=True, default=str) if conversation.template_kwargs else "{}"
     )
-
-
-def _thinking_aloud(message: Message) -> Message:
-    """For a template that has no place for reasoning, the form in which reasoning models write it."""
-    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    if thought := message.get("reasoning_content", "").strip():
-        rest["content"] = f"<think>\n{thought}\n</think>\n\n{message.get('content', '')}"
-    return rest
 
 
 def _utf8(text: str) -> bytes:

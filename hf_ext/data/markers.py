@@ -1,7 +1,6 @@
 """Messages with numbered markers in them, which show where a chat template puts each part."""
 
 import re
-from dataclasses import dataclass, field
 
 from hf_ext.data.conversation import Message
 
@@ -9,14 +8,16 @@ MARKER = re.compile(r"zq7c1e9f(\d+)x")
 REASONING = re.compile(r"(\s*+(?:<think>)?+\s*+)((?:(?!<think>).)*?)</think>", re.DOTALL)
 
 
-@dataclass
 class Marked:
     """Messages with markers in them. Marker n stands in the message and part `owners[n]`."""
 
-    messages: list[Message] = field(default_factory=list)
-    owners: list[tuple[int, str]] = field(default_factory=list)
+    def __init__(self, messages: list[Message], system_too: bool) -> None:
+        self.messages: list[Message] = []
+        self.owners: list[tuple[int, str]] = []
+        for message in messages:
+            self.messages.append(self._marked(message) if system_too or message["role"] != "system" else message)
 
-    def add(self, message: Message) -> None:
+    def _marked(self, message: Message) -> Message:
         message = dict(message)
         if message.get("reasoning_content", "").strip():
             message["reasoning_content"] = self._open(message["reasoning_content"], "reasoning")
@@ -36,7 +37,7 @@ class Marked:
                 {**call, "function": {**call["function"], "name": self._open(call["function"]["name"], "tool call")}}
                 for call in calls
             ]
-        self.messages.append(message)
+        return message
 
     def _marker(self, part: str) -> str:
         self.owners.append((len(self.messages), part))
@@ -46,13 +47,3 @@ class Marked:
         """Inside any leading whitespace, which a template may trim."""
         core = text.lstrip()
         return text[: len(text) - len(core)] + self._marker(part) + core
-
-
-def mark(messages: list[Message], system_too: bool = True) -> Marked:
-    marked = Marked()
-    for message in messages:
-        if system_too or message["role"] != "system":
-            marked.add(message)
-        else:
-            marked.messages.append(message)
-    return marked

@@ -10,18 +10,21 @@ import inspect
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, product
 from typing import Any, NamedTuple
 
-from hf_ext.data.conversation import Conversation, Message
-from hf_ext.data.markers import MARKER, Marked, mark
+from hf_ext.data.conversation import Conversation, Message, thinking_aloud
+from hf_ext.data.markers import MARKER, Marked
 from hf_ext.data.read.row import RowError
 from hf_ext.system.errors import UserError
 
 # Text that no data holds: an answer to look for, and the place of a message in a layout.
 PROBE, SLOT = "zq7c1e9fy", "zq7c1e9fs"
+SWITCHES = ("enable_thinking", "thinking")
+QUESTION = {"role": "user", "content": "Q"}
 Tools = list[dict[str, Any]] | None
 
 
@@ -30,6 +33,7 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int]]  # for each answer: from the end of its header to the end of its end-of-turn token
     stops: set[str]  # the end-of-turn tokens at which generation should stop
     reasoning_removed: int
+    variables: str  # those that the template was given, as JSON
 
 
 class Renderer:
@@ -38,13 +42,18 @@ class Renderer:
         for name in self.kwargs.keys() - {"documents"}:
             if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
                 raise UserError(f'chat_template_kwargs has "{name}", which is no variable of a template. Remove it.')
+        self._variables = json.dumps(self.kwargs, sort_keys=True, default=str)
+        self._template = str(tokenizer.chat_template)
+        unset = self.kwargs.keys().isdisjoint(SWITCHES)
+        self._switches = [name for name in SWITCHES if unset and name in self._template]
+        self._switched = lru_cache(self._find_switched)
         self._headers: dict[tuple, int] = {}
         self._layout = lru_cache(maxsize=1000)(self._find_layout)
         odd = [token for token in tokenizer.all_special_tokens if not re.fullmatch(r"<[^<>\s]+>", token)]
         self.tag = re.compile("|".join([r"<[^<>\s]+>", r"\[/?[A-Z_]{3,}\]", *map(re.escape, odd)]))
-        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": PROBE}
+        exchange = [QUESTION, {"role": "assistant", "content": PROBE}]
         try:
-            self.ends = self._find_ends([question, answer], [question, answer], None)
+            self.ends = self._find_ends(exchange, exchange, None)
         except RowError as error:
             raise UserError(
                 f'With a plain question and answer, {error} Set "chat_template" to a template that can, such as '
@@ -52,14 +61,36 @@ class Renderer:
             ) from None
 
     def render(self, conversation: Conversation) -> Rendered:
+        own = self._switched(any(map(_has_reasoning, conversation.messages))) if self._switches else self
+        return own._render(conversation)
+
+    def prompt(self, messages: list[Message], tools: Tools) -> str:
+        """What generation is given, with the earlier turns written as in training."""
+        return self._spelled(messages, tools, prompt=True)[1]
+
+    def _find_switched(self, thinks: bool) -> "Renderer":
+        """Unless the template's default suits rows with reasoning, or without, its switch is set to say which they are.
+
+        Tokens are compared: Qwen3.5's prompt ends in one newline, and its empty reasoning in a token of two.
+        """
+        exchange = [QUESTION, {"role": "assistant", "content": "A", **({"reasoning_content": "R"} if thinks else {})}]
+        renderers = [self, *(Renderer(self.tokenizer, self.kwargs | {name: thinks}) for name in self._switches)]
+        for chat, each in product([Conversation(exchange * 2, [1, 3]), Conversation(exchange, [1])], renderers):
+            with suppress(RowError):
+                given = self.tokenizer.tokenize(each.prompt([QUESTION], None))
+                if self.tokenizer.tokenize(each._render(chat).text)[: len(given)] == given:
+                    return each
+        return self
+
+    def _render(self, conversation: Conversation) -> Rendered:
         if conversation.tools and not self._shows_tools:
             raise RowError("the chat template cannot show the row's tools.")
         try:
-            messages, text = self._render_calls(conversation.messages, conversation.tools)
+            messages, text = self._spelled(conversation.messages, conversation.tools)
         except RowError:
             if conversation.messages[0]["role"] != "system":
                 raise
-            self._render_calls(conversation.messages[1:], conversation.tools)  # This raises any other cause.
+            self._spelled(conversation.messages[1:], conversation.tools)  # This raises any other cause.
             raise _left_out(conversation.messages, 0, "text") from None
         if not conversation.tools and all(map(_is_plain, messages)):
             # Plain rows with the same roles mostly differ only in their text, which spares the second render.
@@ -69,14 +100,15 @@ class Renderer:
                 pieces = [form.format(*contents) for form in forms]
                 if pieces and "".join(pieces) == text:
                     bounds = list(accumulate(map(len, pieces)))
-                    return Rendered(text, list(zip(bounds[:-1:2], bounds[1::2], strict=True)), stops, 0)
+                    spans = list(zip(bounds[:-1:2], bounds[1::2], strict=True))
+                    return Rendered(text, spans, stops, 0, self._variables)
         return self._find_spans(replace(conversation, messages=messages), text)
 
     def _find_layout(self, roles: tuple[str, ...], answers: tuple[int, ...]) -> tuple[list[str], set[str]]:
         """Format strings for the untrained and the trained stretches, in turn, of a conversation with these roles."""
         messages = [{"role": role, "content": f"{SLOT}{index}_"} for index, role in enumerate(roles)]
         try:
-            text, spans, stops, _ = self._find_spans(Conversation(messages, list(answers)), self._apply(messages, None))
+            text, spans, stops, *_ = self._find_spans(Conversation(messages, [*answers]), self._apply(messages, None))
         except RowError:
             return [], set()
         pieces = [text[start:end] for start, end in pairwise([0, *chain.from_iterable(spans), len(text)])]
@@ -117,7 +149,7 @@ class Renderer:
                 spans.append((start, end))
             if stop and (index == len(messages) - 1 or "tool_calls" in messages[index] or len(self.ends) == 1):
                 stops.add(stop)
-        return Rendered(text, spans, stops, removed)
+        return Rendered(text, spans, stops, removed, self._variables)
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         # Most templates read reasoning_content, and gpt-oss's reads thinking.
@@ -129,25 +161,24 @@ class Renderer:
         except Exception as error:  # A template is a program, and fails in any way that Python can.
             raise RowError(f"the chat template cannot render the conversation ({error}).") from None
 
-    def _render_calls(self, messages: list[Message], tools: Tools) -> tuple[list[Message], str]:
-        """Templates disagree on how a tool call is written, so each spelling is tried."""
+    def _spelled(self, messages: list[Message], tools: Tools, prompt: bool = False) -> tuple[list[Message], str]:
+        """The messages as this template takes them, and their text. For tool calls, each spelling is tried."""
+        if any("reasoning_content" in message for message in messages) and self._thinks_aloud:
+            messages = list(map(thinking_aloud, messages))
         try:
-            return messages, self._apply(messages, tools)
+            return messages, self._apply(messages, tools, prompt)
         except RowError as error:
-            if any("tool_calls" in message for message in messages):
-                for spelling in range(3):
-                    respelled = _respell_calls(messages, new_ids=spelling == 1, as_text=spelling == 2)
-                    try:
-                        return respelled, self._apply(respelled, tools)
-                    except RowError:
-                        continue
+            for spelling in range(3) if any("tool_calls" in message for message in messages) else ():
+                respelled = _respell_calls(messages, new_ids=spelling == 1, as_text=spelling == 2)
+                with suppress(RowError):
+                    return respelled, self._apply(respelled, tools, prompt)
             raise error
 
     def _locate(self, messages: list[Message], tools: Tools, text: str) -> tuple[Marked, list[tuple[int, int]]]:
         """(marker, position in `text`) for every marker in the order rendered."""
         # A template may act on a system message that is empty or ends in a switch such as /no_think.
         for system_too in (True, False):
-            marked = mark(messages, system_too)
+            marked = Marked(messages, system_too)
             pieces = MARKER.split(self._apply(marked.messages, tools))
             if "".join(pieces[::2]) == text:
                 positions, position = [], 0
@@ -195,11 +226,11 @@ class Renderer:
 
     def _find_ends(self, turn: list[Message], following: list[Message], tools: Tools) -> list[str]:
         """The end-of-turn token: the last tag that follows an answer both at the end of a conversation and inside."""
-        _, shown, final = self._render_calls(turn, tools)[1].partition(PROBE)
+        _, shown, final = self._spelled(turn, tools)[1].partition(PROBE)
         if not shown:
             what = "a tool call's arguments" if tools else "the answer"
             raise RowError(f"the chat template cannot show {what}.")
-        inner = self._render_calls(turn + following, tools)[1].partition(PROBE)[2]
+        inner = self._spelled(turn + following, tools)[1].partition(PROBE)[2]
         shared = self.tag.findall(_shared_start(final, inner))
         if tools:
             return self.ends if any(end in final for end in self.ends) or not shared else shared[-1:]
@@ -221,16 +252,23 @@ class Renderer:
         function = {"name": "probe_tool", "arguments": {"key": PROBE}}
         call = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
         result = {"role": "tool", "name": "probe_tool", "tool_call_id": "call00001", "content": "R"}
-        return self._find_ends([{"role": "user", "content": "Q"}, call], [result], _PROBE_TOOLS)
+        return self._find_ends([QUESTION, call], [result], _PROBE_TOOLS)
 
     @cached_property
     def shows_reasoning(self) -> bool:
         answer = {"role": "assistant", "content": "A", "reasoning_content": PROBE}
-        return PROBE in self._apply([{"role": "user", "content": "Q"}, answer], None)
+        return PROBE in self._apply([QUESTION, answer], None)
+
+    @cached_property
+    def _thinks_aloud(self) -> bool:
+        """Whether the template takes reasoning only between tags in an answer's text, and its prompt allows some."""
+        knows_tags = "<think>" in self._template and not self.shows_reasoning
+        header = self._apply([{"role": "user", "content": PROBE}], None, prompt=True).partition(PROBE)[2]
+        return knows_tags and "</think>" not in header
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return "probe_tool" in self._apply([{"role": "user", "content": "Q"}], _PROBE_TOOLS, prompt=True)
+        return "probe_tool" in self._apply([QUESTION], _PROBE_TOOLS, prompt=True)
 
 
 _PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "K"}}, "required": []}
@@ -267,6 +305,12 @@ def _partly(text: str, start: int, end: int, content: str, stretches: list[tuple
 
 def _is_plain(message: Message) -> bool:
     return len(message) == 2 and "content" in message and "</think>" not in message["content"]
+
+
+def _has_reasoning(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(
+        message.get("reasoning_content") or "</think>" in message.get("content", "")
+    )
 
 
 def _shared_start(one: str, other: str) -> str:

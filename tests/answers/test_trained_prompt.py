@@ -89,6 +89,17 @@ def test_a_nested_field_is_asked_for_by_its_name(trained, asked, monkeypatch):
     assert asked == [ids] * 3
 
 
+@pytest.mark.parametrize("template", ["mistral_nemo", "gptoss"])
+def test_earlier_tool_calls_and_their_reasoning_are_written_as_in_training(template, trained, asked):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {}}}], "weight": 0}
+    call |= {"reasoning_content": "runs"} if template == "gptoss" else {}
+    earlier = [{"role": "user", "content": "cat"}, call, {"role": "tool", "tool_call_id": "1", "content": "red"}]
+    row = {"messages": [*earlier, call | {"weight": 1}]}
+    run, ids = trained(row, chat_template=template, max_length=600)
+    predict(run, [row], 1)
+    assert asked == [ids]
+
+
 def test_the_system_prompt_of_the_rows_is_used_unasked_and_another_replaces_it(trained, asked):
     turns = {"system": "sings", "user": "red cat", "assistant": "runs"}
     run, ids = trained({"messages": [{"role": role, "content": text} for role, text in turns.items()]})

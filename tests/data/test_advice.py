@@ -63,6 +63,9 @@ def asked(tokenizer, row):
             "A",
         ),
         ({"instruction": "Q", "output": {"a": [1]}}, "Q", '{"a": [1]}'),
+        ({"id": 1, "note_text": PASSAGE, "dialogue": f"A: {PASSAGE}"}, f"A: {PASSAGE}", PASSAGE),
+        ({"original": PASSAGE, "slang": f"{PASSAGE}!", "id": 1}, PASSAGE, f"{PASSAGE}!"),
+        ({"question": "Q", "is_impossible": False, "answers": [{"text": "A"}]}, "Q", "A"),
         ({"translation": {"de": "D", "en": "E"}}, "D", "E"),
         ({"messages": [*CHAT, user("Q2")], "answer": "A2"}, "Q2", "A2"),
         ({"messages": CHAT, "image": "1.png"}, "Q", "A"),
@@ -90,6 +93,7 @@ def test_the_first_line_advised_trains_what_the_rows_mean(row, prompt, answer, w
         {"query": "Q", "response": "A", "original_question": PASSAGE, "type": "x"},
         {"problem": "Q", "solution": "A", "answer": "1", "level": 1},
         {"inputs": "Q", "targets": "A"},
+        {"original": "Q", "translated": "A", "terms": ["A"]},
         {"dialog": CHAT},
     ],
 )
@@ -162,9 +166,10 @@ def test_advice_fits_the_keys_that_are_set(keys, write, advised, tokenizer):
     [
         ("deepseek_r1_distill", CHAT),
         ("deepseek_r1_distill", [user("Q"), assistant(THINKING)]),
-        ("nemotron_3_nano", CHAT),
+        ("deepseek_r1_distill", [user("Q"), assistant("A", reasoning_content="R")]),
+        ("qwen3_thinking_2507", CHAT * 2),
         ("qwen3_5_think", CHAT * 2),
-        ("qwen3_5_nothink", [user("Q"), assistant("A", reasoning_content="R")]),
+        ("qwen3_5_nothink", [user("Q"), assistant("A", reasoning_content="R")] * 2),
     ],
 )
 def test_after_the_advice_an_answer_follows_the_prompt_of_generation(name, chat, write, run, tokenizer):
@@ -172,12 +177,45 @@ def test_after_the_advice_an_answer_follows_the_prompt_of_generation(name, chat,
     tokenizer.add_special_tokens({"bos_token": "<s>"})
     with pytest.raises(UserError, match="line 1: the chat template cannot") as refusal:
         run(**keys)
-    assert advice(refusal.value)
+    assert "train_on" not in advice(refusal.value)[0]
     for line in advice(refusal.value):
         prepared = run(**keys | line)
         row, kwargs = prepared.train[0], prepared.summary.prompting.chat_template_kwargs
         assert (TEMPLATES / f"{(keys | line)['chat_template']}.jinja").read_text() == tokenizer.chat_template
         assert (keys | line)["chat_template"][:5] == name[:5]
+        assert len(trained(tokenizer, row)) == (1 if "train_on" in line else len(chat) // 2)
         before = chat[:-1] if "train_on" in line else chat[:1]
         prompt = tokenizer.apply_chat_template(before, add_generation_prompt=True, tokenize=False, **kwargs)
         assert tokenizer.decode(row["input_ids"]).startswith(prompt + trained(tokenizer, row)[0])
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_8", "nemotron_3_nano"])
+def test_an_unset_thinking_switch_follows_each_rows_reasoning(name, write, run, tokenizer):
+    tokenizer.add_tokens(["\n\n"])  # As in Qwen's vocabulary.
+    chats = [CHAT, [user("Q"), assistant("A", reasoning_content="R")]]
+    both = run(dataset=write([{"messages": chat} for chat in chats], "both.jsonl"), chat_template=name)
+    for chat, row in zip(chats, both.train, strict=True):
+        kwargs = run(dataset=write([{"messages": chat}]), chat_template=name).summary.prompting.chat_template_kwargs
+        given = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, **kwargs)["input_ids"]
+        assert row["input_ids"][: len(given)] == given and row["labels"].index(row["input_ids"][len(given)]) == len(
+            given
+        )
+        assert trained(tokenizer, row)[0].startswith("A" if chat is CHAT else "R")
+
+
+def test_reasoning_goes_between_the_tags_of_a_template_that_has_no_field_for_it(write, run, tokenizer):
+    path = write([{"messages": [user("Q"), assistant("A", reasoning_content="R")]}])
+    assert answers(tokenizer, run(dataset=path, chat_template="smollm3").train) == [THINKING]
+    with pytest.raises(UserError, match="cannot show the reasoning"):
+        run(dataset=path, chat_template="smollm3", chat_template_kwargs={"enable_thinking": False})
+
+
+def test_advice_for_rows_with_and_without_reasoning_does_not_go_in_circles(write, run, tokenizer):
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    path = write([{"messages": [user("Q"), assistant(answer)]} for answer in (THINKING, "A")])
+    keys = {"dataset": path, "chat_template": "deepseek_r1_distill"}
+    for _ in range(2):
+        with pytest.raises(UserError) as refusal:
+            run(**keys)
+        keys |= advice(refusal.value)[0]
+    assert len(run(**keys).train) == 2

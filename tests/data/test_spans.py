@@ -1,6 +1,8 @@
 import copy
+import json
 import random
 import re
+from functools import partial
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -70,13 +72,18 @@ def test_every_template_gives_the_right_spans_or_a_refusal(name, tokenizer):
         return
     renderer = Renderer(tokenizer)
     chat = [user("QUESTION1"), assistant("ANSWER1"), user("QUESTION2"), assistant("ANSWER2")]
-    text = tokenizer.apply_chat_template(chat, tokenize=False)
-    prompts = [tokenizer.apply_chat_template(chat[:n], add_generation_prompt=True, tokenize=False) for n in (1, 3)]
-    if not all(map(text.startswith, prompts)):
-        with pytest.raises(RowError, match="after the prompt that generation gets"):
-            render(renderer, chat)
+
+    def written(**variables):
+        apply = partial(tokenizer.apply_chat_template, tokenize=False, **variables)
+        return apply(chat), [apply(chat[:n], add_generation_prompt=True) for n in (1, 3)]
+
+    try:
+        rendered, spans = render(renderer, chat)
+    except RowError as refusal:
+        text, prompts = written()
+        assert "after the prompt that generation gets" in str(refusal) and not all(map(text.startswith, prompts))
         return
-    rendered, spans = render(renderer, chat)
+    text, prompts = written(**json.loads(rendered.variables))
     assert rendered.text == text
     # The space after Mistral's header joins the answer's first token.
     assert [text[:start].rstrip(" ") for start, _ in rendered.spans] == [prompt.rstrip(" ") for prompt in prompts]
