@@ -24,7 +24,7 @@ from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError
 
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
-_HASHES = ("key", "mark", "prompt_key", "answer_key")
+_HASHES = ("key", "mark", "prompt_key", "context_key", "answer_key")
 ROW = np.dtype([("length", "i4"), ("examples", "i4"), ("cut", "?"), *((name, "u8") for name in _HASHES)])
 EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
 PLACES_SHOWN = 5

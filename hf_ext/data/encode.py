@@ -35,6 +35,7 @@ class Encoded(NamedTuple):
     reasoning_removed: int = 0
     mark: int = 0  # unlike `key`, a hash of all in the row that decides its examples; it serves to notice an edit
     prompt_key: int = 0  # like `key`, of what precedes a conversation's first answer; 0 where that is all of `key`
+    context_key: int = 0  # like `key`, of what precedes a conversation's last answer; 0 if that is its first
     answer_key: int = 0  # like `key`, of a conversation's last answer
     opening: tuple[str, str] | None = None  # a conversation's system prompt, and its template's variables as JSON
 
@@ -85,7 +86,7 @@ class Encoder:
                 elif isinstance(item, Tokenized):
                     encoded.append(self._cut(row, key, item.input_ids, item.labels)._replace(mark=mark))
                 elif isinstance(item, str):
-                    windows = self._windows(row, key, next(encodings).ids.tolist())
+                    windows = self._windows(row, key, next(encodings).ids)
                     encoded += [window._replace(mark=window.key if row.piece else mark) for window in windows]
                 else:
                     whole = self._cut(row, key, *self._mask(item, next(encodings)))
@@ -137,6 +138,7 @@ class Encoder:
             "stops": rendered.stops,
             "reasoning_removed": rendered.reasoning_removed,
             "prompt_key": self._content_key(messages[: answers[0]]),
+            "context_key": self._content_key(messages[: answers[-1]]) if len(answers) > 1 else 0,
             "answer_key": self._content_key(messages[answers[-1] :][:1]),
             "opening": (messages[0]["content"] if messages[0]["role"] == "system" else "", rendered.variables),
         }
@@ -171,11 +173,11 @@ class Encoder:
             return Encoded(row.place, key, len(ids), [])
         return Encoded(row.place, key, len(ids), [kept], cut=len(ids) > self.max_length)
 
-    def _windows(self, row: Row, key: int, tokens: list[int]) -> list[Encoded]:
+    def _windows(self, row: Row, key: int, tokens: np.ndarray) -> list[Encoded]:
         first, last = row.piece or (True, True)
-        bos = self.bos if first and tokens[:1] != self.bos else []
-        eos = [self.tokenizer.eos_token_id] if last and tokens[-1:] != [self.tokenizer.eos_token_id] else []
-        ids = np.array(bos + tokens + eos, dtype=np.int32)
+        bos = self.bos if first and tokens[:1].tolist() != self.bos else []
+        eos = [self.tokenizer.eos_token_id] if last and tokens[-1:].tolist() != [self.tokenizer.eos_token_id] else []
+        ids = np.concatenate([np.array(part, np.int32) for part in (bos, tokens, eos)])
         cuts = list(range(self.max_length, len(ids), self.max_length))
         if cuts and cuts[-1] == len(ids) - 1 and self.max_length > 2:
             cuts[-1] -= 1  # A window of one token predicts nothing.

@@ -1,4 +1,4 @@
-"""Which rows are trained on and which are held out: pure functions of the rows' keys and the seed."""
+"""How many rows each source gives, and which: pure functions of counts and a seed."""
 
 import random
 
@@ -43,30 +43,16 @@ def shares(total: int, sizes: list[int]) -> list[int]:
     return (base + np.diff(edges)).tolist()
 
 
-def held_out_keys(sources: list[np.ndarray], count: int, seed: int) -> np.ndarray:
-    """The keys of `count` rows. Rows without a duplicate come first; a duplicated one takes its copies with it."""
-    if not count:
-        return np.empty(0, np.uint64)
-    distinct, copies = np.unique(np.concatenate(sources), return_counts=True)
-    held = []
-    for keys, share in zip(sources, shares(count, [len(keys) for keys in sources]), strict=True):
-        own, own_copies = np.unique(keys, return_counts=True)
-        order = np.lexsort((scrambled(own, seed), copies[np.searchsorted(distinct, own)] > 1))
-        wanted = np.searchsorted(own_copies[order].cumsum(), share) + 1 if share else 0
-        held.append(own[order[: min(wanted, len(own) - 1)]])
-    return np.concatenate(held)
-
-
-def sample(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
+def sample(rows: np.ndarray, count: int, seed: int | list[int]) -> np.ndarray:
     """At most `count` of the rows, in their order."""
     if count >= len(rows):
         return rows
     return rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:count])]
 
 
-def weighted(rows: np.ndarray, weight: float, seed: int) -> np.ndarray:
-    """At weight 2.5, every row twice and a seeded half of them a third time."""
-    whole, rest = divmod(max(1, round(len(rows) * weight)), max(1, len(rows)))
+def repeated(rows: np.ndarray, count: int, seed: int | list[int]) -> np.ndarray:
+    """`count` of the rows. For 2.5 times their number, every row twice and a seeded half of them a third time."""
+    whole, rest = divmod(count, max(1, len(rows)))
     return np.sort(np.concatenate([np.repeat(rows, whole), sample(rows, rest, seed)]))
 
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,7 @@ class StepBatches:
     world_size: int = 1
     order: str = "random"  # or "sequential" or "group_by_length", as in train_sampling_strategy
     drop_last: bool = False
+    epochs: Callable[[int], Any] | None = None  # PreparedData.epochs
     epoch: int = 0
     skipped_steps: int = 0
     # What a stream has given so far, kept current for a checkpoint. Skipping those steps checks them against it.
@@ -78,6 +79,8 @@ class StepBatches:
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
+        if self.epochs:
+            self.dataset = self.epochs(epoch)
 
     def skip(self, batches: int) -> "StepBatches":
         """A copy that starts `batches` into the epoch, for `Trainer.get_resumed_dataloader`."""

@@ -18,7 +18,8 @@ from hf_ext.data.feed import Feed
 from hf_ext.data.prompting import in_common
 from hf_ext.data.read.choice import shown_name
 from hf_ext.data.read.sources import find_files
-from hf_ext.data.selection import Selection, check_enough_left, select, summarize, training_set
+from hf_ext.data.selection import Epochs, Selection, check_enough_left, select, summarize
+from hf_ext.data.split import EarlierSplit
 from hf_ext.data.stream import Stream
 from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
@@ -35,6 +36,7 @@ class PreparedData:
     """Rows hold `input_ids`, `labels` (unshifted; -100 where nothing is trained) and `length`."""
 
     train: Any  # a datasets.Dataset in source order; with `streaming`, a Stream: iterable, without a length
+    epochs: Epochs | None  # gives `train` for epoch 0, and the examples of each later one; None for a stream
     eval: dict[str, Any]  # a datasets.Dataset for each source's name; empty when nothing is held out
     fingerprint: str  # changes when the data, the tokenizer or a setting changes the examples
     summary: DataSummary
@@ -43,7 +45,14 @@ class PreparedData:
 
 
 def prepare_data(
-    data: DataArguments, tokenizer: Any, *, max_length: int, seed: int, cache_dir: str | None, to_score: bool = False
+    data: DataArguments,
+    tokenizer: Any,
+    *,
+    max_length: int,
+    seed: int,
+    cache_dir: str | None,
+    to_score: bool = False,
+    earlier: EarlierSplit | None = None,
 ) -> PreparedData:
     """Install the chosen template on `tokenizer`, and tokenize. Every process may call this; it uses no collective.
 
@@ -78,7 +87,7 @@ def prepare_data(
     parts = [_tokenize(feed, data, encoder, root, settings) for feed in feeds]
     for part in parts:
         check_enough_left(part, max_length)
-    held_out = select(parts, data, seed)
+    held_out = select(parts, data, seed, earlier, notes)
     training = [part for part in parts if not part.feed.for_eval]
 
     summary = summarize(parts, template, max_length, data.streaming, notes)
@@ -86,14 +95,17 @@ def prepare_data(
         first = next(part.feed for part in training if part.feed.shape.is_chat)
         summary = replace(summary, prompting=first.prompting(reduce(in_common, shared), encoder.separator))
     fingerprint = _fingerprint(parts, [[file.identity for file in feed.files] for feed in feeds], data, settings)
-    if data.streaming:
+    summary = replace(summary, held_out=[f"{key:x}" for key in held_out.keys.tolist()])
+    epochs = None if data.streaming else Epochs(training, fingerprint, seed)
+    if epochs is None:
         heads = [xxhash.xxh3_64_hexdigest(part.tokens.rows["mark"].tobytes()) for part in parts]
         stamp = key_of([[(file.identity, file.stamp) for file in feed.files] for feed in feeds])
         summary = replace(summary, stream_head=_fingerprint(parts, heads, data, settings), stream_stamp=stamp)
         feeds = [part.feed for part in training]
-        train: Any = Stream(feeds, encoder, set(held_out.tolist()), data.data_fraction, data.train_subset, seed)
+        left_out = set(np.concatenate(held_out).tolist())
+        train: Any = Stream(feeds, encoder, left_out, data.data_fraction, data.train_subset, seed)
     else:
-        train = training_set(training, fingerprint)
+        train = epochs(0)
 
     special_ids = sorted({token for part in training for token in part.tokens.findings.special_ids})
     stops = {encoder.added.get(stop) for part in training for stop in part.tokens.findings.stops}
@@ -101,6 +113,7 @@ def prepare_data(
         stops.add(tokenizer.eos_token_id)
     return PreparedData(
         train=train,
+        epochs=epochs,
         eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
         fingerprint=fingerprint,
         summary=summary,

@@ -1,15 +1,17 @@
 """The rows of each source that a run uses, and the account of them."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import datasets
 import numpy as np
 import pyarrow as pa
 from datasets.table import InMemoryTable, concat_tables
 
-from hf_ext.data import mix
+from hf_ext.data import mix, split
 from hf_ext.data.cache import Tokens
 from hf_ext.data.feed import Feed
+from hf_ext.data.split import EarlierSplit
 from hf_ext.data.summary import DataSummary, Lengths, SourceSummary
 from hf_ext.recipe.fields import DataArguments
 from hf_ext.system.errors import UserError
@@ -23,6 +25,7 @@ ANY_SOURCE_WEIGHT, MOST_WEIGHTED = 10, 20_000_000
 class Selection:
     feed: Feed
     tokens: Tokens
+    pool: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the rows that its weight draws from
     train_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     eval_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
@@ -53,49 +56,102 @@ def check_enough_left(part: Selection, max_length: int) -> None:
     )
 
 
-def select(parts: list[Selection], data: DataArguments, seed: int) -> np.ndarray:
-    """Fill in the rows by fraction, held-out split, weights and subsets, in that order. Returns the keys held out."""
+class HeldOut(NamedTuple):
+    keys: np.ndarray  # of the rows
+    prompts: np.ndarray  # which a stream must leave out of its later rows too
+
+
+def select(
+    parts: list[Selection], data: DataArguments, seed: int, earlier: EarlierSplit | None, notes: list[str]
+) -> HeldOut:
+    """Fill in the rows by fraction, held-out split, weights and subsets, in that order."""
     training = [part for part in parts if not part.feed.for_eval]
     # A stream applies its fraction, weights and subset as it is read.
     fraction = 1 if data.streaming else data.data_fraction
     for part in training:
         rows = mix.fraction_of(len(part.tokens.rows), fraction, seed)
         part.train_rows = rows[part.tokens.rows["key"][rows] != 0]
-    # Rows that max_length drops take part in the draw, so that the split is the same at any length.
-    keys = [part.tokens.rows["key"][part.train_rows] for part in training]
-    count = 0 if data.eval_sources else mix.held_out_count(sum(map(len, keys)), data.eval_size)
-    held_out = mix.held_out_keys(keys, count, seed)
+    held_out = _hold_out(training, data, seed, earlier, notes)
 
     for part in parts:
         rows = np.arange(len(part.tokens.rows)) if part.feed.for_eval else part.train_rows
         rows = rows[part.tokens.rows["examples"][rows] > 0]
-        held = np.isin(part.tokens.rows["key"][rows], held_out) | part.feed.for_eval
-        part.eval_rows = rows[held]
+        held = np.isin(part.tokens.rows["key"][rows], held_out.keys) | part.feed.for_eval
+        part.eval_rows, part.pool = rows[held], rows[~held]
         weight = 1 if data.streaming else part.feed.source.weight
         if weight > ANY_SOURCE_WEIGHT and weight * int(part.tokens.rows["examples"][rows].sum()) > MOST_WEIGHTED:
             raise UserError(
                 f'{part.feed.name}: "weight" {weight:g} repeats its {_rows(len(rows))} beyond the limit of '
                 f"{MOST_WEIGHTED:,} examples in an epoch. Lower it, and the other sources' weights in proportion."
             )
-        part.train_rows = mix.weighted(rows[~held], weight, seed)
+        part.train_rows = mix.repeated(part.pool, max(1, round(len(part.pool) * weight)), seed)
         if not part.feed.for_eval and not len(part.train_rows):
             raise UserError(f"{part.feed.name} has no rows left to train on. Raise data_fraction or lower eval_size.")
     train_rows = mix.subset([part.train_rows for part in parts], data.train_subset, seed)
     eval_rows = mix.subset([part.eval_rows for part in parts], data.eval_subset, seed)
     for part, train, held in zip(parts, train_rows, eval_rows, strict=True):
         part.train_rows, part.eval_rows = train, held
+        if data.train_subset or (earlier and earlier.own and earlier.is_format1):
+            part.pool = train
     return held_out
 
 
-def training_set(parts: list[Selection], fingerprint: str) -> datasets.Dataset:
-    """A view of the memory-mapped tokens. `Dataset.select` would visit every row number in Python."""
-    starts = np.cumsum([0, *(len(part.tokens.examples) for part in parts)])
-    indices = np.concatenate([part.examples_of(part.train_rows) + starts[i] for i, part in enumerate(parts)])
-    return datasets.Dataset(
-        concat_tables([part.tokens.dataset.data for part in parts]),
-        indices_table=InMemoryTable(pa.table({"indices": indices.astype(np.uint64)})),
-        fingerprint=fingerprint,
-    )
+def _hold_out(
+    parts: list[Selection], data: DataArguments, seed: int, earlier: EarlierSplit | None, notes: list[str]
+) -> HeldOut:
+    # Rows that max_length drops take part in the draw, so that the split is the same at any length.
+    sources = [part.tokens.rows[part.train_rows] for part in parts]
+    keys = np.concatenate([rows["key"] for rows in sources])
+    count = 0 if data.eval_sources else mix.held_out_count(len(keys), data.eval_size)
+    if not count:
+        return HeldOut(keys[:0], keys[:0])
+    prompts = split.prompts_of(sources, count)
+    every = np.concatenate(prompts)
+    if earlier:
+        recorded = earlier.keys([part.tokens.rows for part in parts])
+        held = np.isin(keys, recorded)
+        if earlier.own:
+            return HeldOut(np.unique(keys[held]), every[:0] if earlier.is_format1 else every[held])
+        if held.any() and np.isin(recorded, np.concatenate([p.tokens.rows["key"] for p in parts])).mean() >= 0.5:
+            notes.append(f"The {_rows(held.sum())} that {earlier.folder.path} held out stay held out.")
+            return HeldOut(np.unique(keys[held]), every[held])
+    held = np.isin(every, split.draw(prompts, [rows["answer_key"] for rows in sources], count, seed))
+    if held.sum() < count / 2:
+        notes.append(
+            f"{_rows(held.sum())} held out in place of {count:,}: a prompt's rows stay on one side, and there are only "
+            f"{len(np.unique(every)):,} distinct prompts. Set eval_dataset to evaluate on others."
+        )
+    return HeldOut(np.unique(keys[held]), every[held])
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """The examples of each epoch, as a view of the memory-mapped tokens. A weighted source is drawn anew for each."""
+
+    parts: list[Selection]
+    fingerprint: str
+    seed: int
+
+    def __call__(self, epoch: int) -> datasets.Dataset:
+        drawn, start = [], 0
+        for number, part in enumerate(self.parts):
+            examples = part.examples_of(part.train_rows)
+            # By examples and not by rows, since every epoch must have the same number of steps.
+            if epoch and len(part.pool) != len(part.train_rows):
+                examples = mix.repeated(part.examples_of(part.pool), len(examples), [self.seed, epoch, number])
+            drawn.append(examples + start)
+            start += len(part.tokens.examples)
+        # `Dataset.select` would visit every row number in Python.
+        return datasets.Dataset(
+            concat_tables([part.tokens.dataset.data for part in self.parts]),
+            indices_table=InMemoryTable(pa.table({"indices": np.concatenate(drawn).astype(np.uint64)})),
+            fingerprint=self.fingerprint,
+        )
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest example that any epoch may have."""
+        return max(int(p.tokens.examples["length"][p.examples_of(p.pool)].max(initial=0)) for p in self.parts)
 
 
 def summarize(

@@ -17,7 +17,7 @@ from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 
 SHUFFLE_BUFFER = 10_000
-Example = dict[str, Any]  # Its `origin` is the number of its source and the mark of its row.
+StreamRow = dict[str, Any]  # Its `origin` is the number of its source and the mark of its row.
 
 
 @dataclass
@@ -26,20 +26,20 @@ class Stream:
 
     feeds: list[Feed]
     encoder: Encoder
-    held_out: set[int]  # keys of rows that are never trained on
+    held_out: set[int]  # hashes of the rows and prompts that are never trained on
     fraction: float
     limit: int | None  # rows in a pass
     seed: int
     mapper: Callable = map_over_ranks  # of `endless`
     _reported: set[str] = field(default_factory=set)
 
-    def __iter__(self) -> Iterator[Example]:
+    def __iter__(self) -> Iterator[StreamRow]:
         """One pass, in source order, made by this process alone."""
         if self.limit:
             return _examples(self._mixed(None, map_chunks))
         return _examples(row for feed in self.feeds for row in self._rows(feed, None, map_chunks))
 
-    def endless(self, seed: int | None) -> Iterator[Example]:
+    def endless(self, seed: int | None) -> Iterator[StreamRow]:
         """Pass after pass. With a seed, each has its own order of shards and goes through a shuffle buffer.
 
         The ranks of a process group share the tokenizing, so all of them must draw the same examples.
@@ -49,7 +49,7 @@ class Stream:
                 yield from _examples(self._mixed(None, self.mapper))
                 continue
             rng = random.Random(f"{seed} {number}")
-            buffer: list[Example] = []
+            buffer: list[StreamRow] = []
             # A subset is the first rows of the stream, and so must find the shards in one order every time.
             for example in _examples(self._mixed(None if self.limit else rng, self.mapper)):
                 if len(buffer) < SHUFFLE_BUFFER:
@@ -89,7 +89,7 @@ class Stream:
                     counts[fate := "cut" if row.cut else "dropped"] += 1
                     if str(counts[fate]).rstrip("0") == "1" and feed.name not in self._reported:
                         say(f"{feed.name}: {counts[fate]:,} {fate} so far, the latest at {row.place}.")
-                if row.examples and lot <= self.fraction and row.key not in self.held_out:
+                if row.examples and lot <= self.fraction and self.held_out.isdisjoint(_hashes(row)):
                     counts["kept"] += 1
                     yield number, row
         if not counts["kept"]:
@@ -99,7 +99,11 @@ class Stream:
         self._reported.add(feed.name)
 
 
-def _examples(rows: Iterator[tuple[int, Encoded]]) -> Iterator[Example]:
+def _hashes(row: Encoded) -> tuple[int, int, int]:
+    return row.key, row.prompt_key, row.context_key
+
+
+def _examples(rows: Iterator[tuple[int, Encoded]]) -> Iterator[StreamRow]:
     for source, row in rows:
         for ids, labels in row.examples:
             # Copies, since a view keeps all its text.

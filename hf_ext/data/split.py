@@ -1,0 +1,75 @@
+"""Which rows are held out: a fair sample of the distinct prompts, or the rows that an earlier run held out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hf_ext.data import format1, mix
+from hf_ext.outputs.folder import OutputFolder
+
+ROWS_FOR_EACH_LABEL = 5  # Answers count as labels when each has this many prompts on average.
+
+
+@dataclass(frozen=True)
+class EarlierSplit:
+    """The held-out rows of a stored run. `keys` finds their hashes, given the rows of each training source."""
+
+    folder: OutputFolder
+    keys: Callable[[list[np.ndarray]], np.ndarray]
+    own: bool  # Whether this is that very run, and not one that goes on from its model.
+    is_format1: bool
+
+
+def earlier_split(folder: OutputFolder, own: bool = True) -> EarlierSplit:
+    record = folder.read_run()
+    if record.format_version == 1:
+        return EarlierSplit(folder, lambda sources: format1.held_out_keys(folder, sources), own, True)
+    keys = np.array([int(key, 16) for key in record.data["held_out"]], np.uint64)
+    return EarlierSplit(folder, lambda sources: keys, own, False)
+
+
+def prompts_of(sources: list[np.ndarray], count: int) -> list[np.ndarray]:
+    """For each row, a hash that it shares with the rows that must be on its side of the split.
+
+    That is its first prompt. Chats with an opening too common to hold out, such as "Hi", go by their last prompt.
+    """
+    rows = np.concatenate(sources)
+    first = np.where(rows["prompt_key"] != 0, rows["prompt_key"], rows["key"])
+    _, group, sizes = np.unique(first, return_inverse=True, return_counts=True)
+    common = (sizes[group] > max(count // 4, 16)) & (rows["context_key"] != 0)
+    return np.split(np.where(common, rows["context_key"], first), np.cumsum([len(each) for each in sources])[:-1])
+
+
+def draw(prompts: list[np.ndarray], answers: list[np.ndarray], count: int, seed: int) -> np.ndarray:
+    """Prompts with about `count` rows in all. Each source has its share, and within one, each label."""
+    prompt, answer = np.concatenate(prompts), np.concatenate(answers)
+    source = np.repeat(np.arange(len(prompts), dtype=np.uint64), [len(each) for each in prompts])
+    # A prompt that has several sources or labels counts for one of them, by lot.
+    lots = np.argsort(mix.scrambled((prompt ^ answer) + source, seed))
+    distinct, first, sizes = np.unique(prompt[lots], return_index=True, return_counts=True)
+    source, answer = source[lots[first]], answer[lots[first]]
+    # One prompt with very many rows would be most of the sample.
+    usable = sizes <= min(2 * count, max(count // 4, 2 * np.median(sizes)))
+    order = np.argsort(mix.scrambled(distinct, seed))
+    own = [order[source[order] == number] for number in range(len(prompts))]
+    held = [np.empty(0, np.int64)]
+    for groups, share in zip(own, mix.shares(count, [int(sizes[groups].sum()) for groups in own]), strict=True):
+        taken = seen = 0
+        for label in _by_label(groups, answer[groups]):
+            seen += sizes[label].sum()
+            wanted = share * seen / sizes[groups].sum() - taken
+            label = label[usable[label]][: len(label) - 1]  # Each source and label keeps a prompt to train on.
+            label = label[sizes[label].cumsum() - sizes[label] / 2 <= wanted]
+            held.append(label)
+            taken += sizes[label].sum()
+    return distinct[np.concatenate(held)]
+
+
+def _by_label(groups: np.ndarray, answers: np.ndarray) -> list[Any]:
+    """The groups of each label, the rarest first and in their order. All together, if the answers are not labels."""
+    labels, counts = np.unique(answers, return_counts=True)
+    if len(labels) * ROWS_FOR_EACH_LABEL > len(groups):
+        return [groups] if len(groups) else []
+    return sorted(np.split(groups[np.argsort(answers, kind="stable")], counts.cumsum()[:-1]), key=len)
