@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hf_ext.system.kernel_caches import bound_kernel_caches
-
 if TYPE_CHECKING:
     from hf_ext.api import Run, load, train
     from hf_ext.recipe.fields import DataArguments, ModelArguments
@@ -40,8 +38,6 @@ _HOMES = {
     "Trainer": "trainer",
     "TrainingArguments": "trainer",
 }
-
-bound_kernel_caches()  # On import, since the first matmul of the process settles them.
 
 
 def __getattr__(name: str) -> Any:

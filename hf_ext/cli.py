@@ -7,9 +7,9 @@ import sys
 import textwrap
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
+from hf_ext.outputs.folder import OutputFolder, run_folder
 from hf_ext.system.console import printable, say
 from hf_ext.system.errors import RunError, UserError, naming_full_disk
 
@@ -66,7 +66,6 @@ def recipes(name: str | None) -> None:
 
 
 def _run_with_libraries(command: str, options: dict) -> None:
-    from hf_ext.outputs.folder import OutputFolder
     from hf_ext.system.quiet import importing, quiet_libraries
 
     module, function = {
@@ -104,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
         description = f"{about[0].upper()}{about[1:]}."
         own = commands.add_parser(name, help=about, description=description, usage=usage, allow_abbrev=False)
         if folder:
-            own.add_argument("output_dir", metavar="OUTPUT_DIR", type=_run_folder, help="a finished run's folder")
+            own.add_argument("output_dir", metavar="OUTPUT_DIR", type=run_folder, help="a finished run's folder")
             own.add_argument(
                 "--model_name_or_path", dest="moved_base", metavar="DIR", help="its base, if that has moved"
             )
@@ -135,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", dest="as_json", action="store_true", help="print the same as JSON")
 
     add = command("report", "write a run's report.html, or compare several runs")
-    add("output_dirs", metavar="OUTPUT_DIR", nargs="+", type=_run_folder, help="running, stopped or finished")
+    add("output_dirs", metavar="OUTPUT_DIR", nargs="+", type=run_folder, help="running, stopped or finished")
     add("--output", metavar="PATH", help="a file or a folder (default: OUTPUT_DIR/report.html or comparison.html)")
 
     add = command("merge", "merge a run's adapter into a 16-bit model", folder=True)
@@ -149,12 +148,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--hub_max_retries", dest="max_retries", metavar="N", type=_at_least(0), help="tries after the first")
     add("--hub_token", dest="token", metavar="TOKEN", help="default: HF_TOKEN or the saved login")
     return parser
-
-
-def _run_folder(text: str) -> Path:
-    """A run ends by naming its final/ and merged/, so those stand for the run."""
-    path = Path(text).expanduser()
-    return path.parent if path.name in ("final", "merged") and (path.parent / "run.json").exists() else path
 
 
 def _at_least(least: float) -> Callable[[str], float]:

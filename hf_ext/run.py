@@ -7,6 +7,7 @@ from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.system.ending import Ending
 from hf_ext.system.errors import RunError, naming_full_disk
+from hf_ext.system.kernel_caches import bound_kernel_caches
 from hf_ext.system.launcher import follow_launcher, is_launched, rank_count
 from hf_ext.system.quiet import importing, quiet_libraries
 from hf_ext.system.signals import Signals, Stopped
@@ -49,6 +50,8 @@ def _launch(argv: list[str], signals: Signals, ending: Ending) -> int:
         recipe = load_with_origins(argv)
         refuse_other_settings(recipe)
         from hf_ext.engines.relaunch import relaunch_if_needed
+    if recipe.training.get("max_memory_MB"):
+        bound_kernel_caches()
     if (status := relaunch_if_needed(recipe, argv)) is not None:
         return status
     if is_launched() and rank_count() > 1:

@@ -3,10 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from hf_ext.data import prepare_data
+from hf_ext.data import format1, prepare_data
+from hf_ext.data.split import earlier_split
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import training_tokenizer
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import resolve_recipe
 from hf_ext.recipe.reading import Layer
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError
@@ -18,18 +19,21 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
         return []
     record = run.read_run()
     try:
-        recipe = load_recipe([], lambda flags: [Layer(str(run.recipe), None, run.read_recipe()), *flags])
+        recipe = resolve_recipe([Layer(str(run.recipe), None, run.read_recipe())])
+        tokenizer = training_tokenizer(run)
         data = prepare_data(
             recipe.data,
-            training_tokenizer(run),
+            tokenizer,
             max_length=record.data["max_length"],
             seed=recipe.data_seed,
             cache_dir=recipe.model.cache_dir,
+            earlier=earlier_split(run),
         )
     except RunError as error:
         say(f"The held-out loss is not measured, since the run's data cannot be read. {error}")
         return []
-    if not record.has_data(data.fingerprint, asdict(data.summary)):
+    same = record.has_data(data.fingerprint, asdict(data.summary))
+    if not (same and format1.is_read_as_then(record, data.summary, tokenizer.chat_template)):
         say("The held-out loss is not measured, since the data, or the way it is prepared, has changed.")
         return []
     return [row for source in data.eval.values() for row in source]

@@ -16,14 +16,16 @@ from hf_ext.commands.check_view import show
 from hf_ext.commands.findings import Findings, Schedule
 from hf_ext.commands.machine import Machine
 from hf_ext.data import PreparedData, dump_examples
-from hf_ext.data.order import StepBatches
+from hf_ext.data.order import StepBatches, lengths_of
 from hf_ext.data.read.formats import kind_of
 from hf_ext.model.build import empty_model
 from hf_ext.outputs.folder import data_paths
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
+from hf_ext.outputs.trained import model_arguments
 from hf_ext.recipe import Recipe, changed_settings
 from hf_ext.report.excerpts import spans
-from hf_ext.runner.inputs import prepare, step_batches, steps_and_warmup
+from hf_ext.runner.base_run import unmerged_base
+from hf_ext.runner.inputs import inherited_split, prepare, step_batches, steps_and_warmup
 from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.step.rows.plan import shared_prefix_share
 from hf_ext.system.console import say
@@ -38,7 +40,13 @@ def check(argv: list[str], as_json: bool, dump: str | None, gpus: int | None) ->
     recipe = load_with_origins(argv)
     if dump:
         _check_dump(Path(dump), recipe)
-    tokenizer, data = prepare(recipe)
+    earlier = inherited_split(recipe)
+    if run := unmerged_base(recipe):
+        say(f"A run would first merge the adapter of {run.path}. Until then its base stands in here.")
+        base, tokens = model_arguments(run), recipe.model.tokenizer_name_or_path or str(run.final)
+        stand_in = {"model_name_or_path": base.model_name_or_path, "model_revision": base.model_revision}
+        recipe = replace(recipe, model=replace(recipe.model, **stand_in, tokenizer_name_or_path=tokens))  # type: ignore[arg-type]
+    tokenizer, data = prepare(recipe, earlier)
     if dump:
         with replacing_named(Path(dump)) as draft:
             count = dump_examples(data, draft)
@@ -64,7 +72,7 @@ def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None
     batches = step_batches(recipe, data, tokenizer, vars(args))
     batches = replace(batches, examples_per_step=machine.examples_per_step, accumulation=1)
     model = empty_model(recipe.model, tokenizer, machine.dtype)
-    longest = data.summary.max_length if batches.is_stream else data.summary.lengths.longest
+    longest = int(lengths_of(data.epochs(None)).max()) if data.epochs else data.summary.max_length
     return Findings(
         name=recipe.name,
         settings=changed_settings(recipe),

@@ -1,6 +1,5 @@
 """`hf-ext eval`: a trained model's loss, perplexity and token accuracy beside its base's."""
 
-import gc
 import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -21,10 +20,13 @@ from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.model.quantize import keep_bias_in_fp32
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import resolve_recipe
+from hf_ext.recipe.reading import Layer
+from hf_ext.recipe.values import as_written
 from hf_ext.step.fast_step import mean_loss
 from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
+from hf_ext.system.heap import release_memory
 from hf_ext.trainer import Trainer, TrainingArguments
 
 
@@ -58,8 +60,7 @@ def evaluate(run: OutputFolder, as_json: bool, eval_subset: int | None, **data_k
 
     args = _arguments(run)
     trained = _scores(_load_as_saved(run), args, sources)
-    gc.collect()  # One model at a time.
-    torch.cuda.empty_cache()
+    release_memory()  # One model at a time.
     base = _scores(load_model(start, tokenizer, args), args, sources)
     if as_json:
         both = {name: {"base": asdict(base[name]), "trained": asdict(trained[name])} for name in sources}
@@ -71,11 +72,16 @@ def evaluate(run: OutputFolder, as_json: bool, eval_subset: int | None, **data_k
 def _new_data(run: OutputFolder, tokenizer: Any, subset: int | None, keys: dict[str, Any]) -> dict[str, Any]:
     """Each source whole, under the run's template, length and masking."""
     settings = run.read_recipe()
-    inherited = {"max_length": run.read_run().data["max_length"], "train_on": settings["train_on"], "eval_size": 0}
-    flags = ["--model_name_or_path", str(run.final)]
-    for key, value in (inherited | keys).items():
-        flags += [f"--{key}", *(value if isinstance(value, list) else [str(value)])]
-    recipe = load_recipe(flags)
+    record = run.read_run()
+    prompting = record.data.get("prompting") or {}
+    inherited = {"max_length": record.data["max_length"], "eval_size": 0, "model_name_or_path": str(run.final)}
+    inherited |= {key: settings.get(key) for key in ("train_on", "objective")}
+    inherited |= {key: prompting.get(key) for key in ("system_prompt", "chat_template_kwargs")}
+    if not keys.keys() & {"columns", "dataset_format"}:
+        inherited |= {key: prompting.get(key) for key in ("prompt_template", "answer_template")}
+        inherited["columns"] = settings.get("columns")
+    stored = as_written({key: value for key, value in inherited.items() if value not in (None, {})})
+    recipe = resolve_recipe([Layer("command line", None, stored | keys)])
     length = min(filter(None, [recipe.data.max_length, context_length(load_config(model_arguments(run)))]))
     sources: dict[str, Any] = {}
     vocabulary = len(tokenizer)

@@ -3,12 +3,12 @@
 Such a run also draws a weighted source's rows once for all epochs.
 """
 
-from typing import Any
-
 import numpy as np
 
 from hf_ext.data import mix
-from hf_ext.outputs.folder import OutputFolder
+from hf_ext.data.summary import DataSummary
+from hf_ext.outputs.folder import OutputFolder, RunRecord
+from hf_ext.system.errors import UserError
 
 
 def held_out_keys(folder: OutputFolder, sources: list[np.ndarray]) -> np.ndarray:
@@ -32,10 +32,16 @@ def held_out_keys(folder: OutputFolder, sources: list[np.ndarray]) -> np.ndarray
     return np.concatenate(held)
 
 
-def same_examples(saved: dict[str, Any], summary: dict[str, Any], dated: bool) -> bool:
-    """Whether files with a run's fingerprint are still read as it read them, by the counts in two data summaries.
-
-    The fingerprint is of the files and not of the tokens. With `dated`, the template writes today's date.
-    """
+def is_read_as_then(record: RunRecord, summary: DataSummary, template: str | None) -> bool:
+    """Whether files with a run's fingerprint still give its examples. The fingerprint is not of the tokens."""
+    dated = "strftime_now" in str(template)  # Its tokens change from day to day.
     counts = ("examples", "eval_examples") if dated else ("examples", "eval_examples", "tokens", "trained_tokens")
-    return all(saved[count] == summary[count] for count in counts)
+    return record.format_version > 1 or all(record.data[count] == getattr(summary, count) for count in counts)
+
+
+def refusal(folder: OutputFolder, cause: object = "") -> UserError:
+    return UserError(
+        f"{folder.path} was begun by hf_ext 0.1.0, and its data no longer gives the examples that it trained on. "
+        "Either the files have changed, or they were read wrongly then: CHANGELOG.md lists such files. It cannot go "
+        f"on, and its checkpoints and models stay. For a new run, choose another output_dir. {cause}".strip()
+    )

@@ -48,7 +48,7 @@ class StepBatches:
     world_size: int = 1
     order: str = "random"  # or "sequential" or "group_by_length", as in train_sampling_strategy
     drop_last: bool = False
-    epochs: Callable[[int], Any] | None = None  # PreparedData.epochs
+    epochs: Callable[[int | None], Any] | None = None  # PreparedData.epochs
     epoch: int = 0
     skipped_steps: int = 0
     # What a stream has given so far, kept current for a checkpoint. Skipping those steps checks them against it.
@@ -116,11 +116,7 @@ class StepBatches:
         order = rng.permutation(len(self.dataset))
         if self.order == "random":
             return order
-        # Reading the column through the data set's row numbers would gather it one row at a time.
-        lengths = self.dataset.data.column("length").to_numpy()
-        if self.dataset._indices is not None:
-            lengths = lengths[self.dataset._indices.column(0).to_numpy()]
-        return self._grouped(order, lengths, rng)
+        return self._grouped(order, lengths_of(self.dataset), rng)
 
     def _grouped(self, order: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         size = self.examples_per_step
@@ -175,6 +171,12 @@ class StepBatches:
 
     def _shares(self, step: np.ndarray) -> list[np.ndarray]:
         return np.array_split(step, self._batches_in(len(step)) * self.world_size)[self.rank :: self.world_size]
+
+
+def lengths_of(dataset: Any) -> np.ndarray:
+    """Reading the column through the data set's row numbers would gather it one row at a time."""
+    lengths = dataset.data.column("length").to_numpy()
+    return lengths if dataset._indices is None else lengths[dataset._indices.column(0).to_numpy()]
 
 
 def _chunks(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:

@@ -95,7 +95,8 @@ def prepare_data(
         first = next(part.feed for part in training if part.feed.shape.is_chat)
         summary = replace(summary, prompting=first.prompting(reduce(in_common, shared), encoder.separator))
     fingerprint = _fingerprint(parts, [[file.identity for file in feed.files] for feed in feeds], data, settings)
-    summary = replace(summary, held_out=[f"{key:x}" for key in held_out.keys.tolist()])
+    recorded = [f"{key:x}" for key in held_out.keys.tolist()]
+    summary = replace(summary, held_out=recorded, began_in_format_1=bool(earlier and earlier.keeps_format1_order))
     epochs = None if data.streaming else Epochs(training, fingerprint, seed)
     if epochs is None:
         heads = [xxhash.xxh3_64_hexdigest(part.tokens.rows["mark"].tobytes()) for part in parts]

@@ -91,7 +91,7 @@ def select(
     eval_rows = mix.subset([part.eval_rows for part in parts], data.eval_subset, seed)
     for part, train, held in zip(parts, train_rows, eval_rows, strict=True):
         part.train_rows, part.eval_rows = train, held
-        if data.train_subset or (earlier and earlier.own and earlier.is_format1):
+        if data.train_subset or (earlier and earlier.keeps_format1_order):
             part.pool = train
     return held_out
 
@@ -132,10 +132,11 @@ class Epochs:
     fingerprint: str
     seed: int
 
-    def __call__(self, epoch: int) -> datasets.Dataset:
+    def __call__(self, epoch: int | None) -> datasets.Dataset:
+        """For None, each example that any epoch may have."""
         drawn, start = [], 0
         for number, part in enumerate(self.parts):
-            examples = part.examples_of(part.train_rows)
+            examples = part.examples_of(part.pool if epoch is None else part.train_rows)
             # By examples and not by rows, since every epoch must have the same number of steps.
             if epoch and len(part.pool) != len(part.train_rows):
                 examples = mix.repeated(part.examples_of(part.pool), len(examples), [self.seed, epoch, number])
@@ -147,11 +148,6 @@ class Epochs:
             indices_table=InMemoryTable(pa.table({"indices": np.concatenate(drawn).astype(np.uint64)})),
             fingerprint=self.fingerprint,
         )
-
-    @property
-    def longest(self) -> int:
-        """The tokens of the longest example that any epoch may have."""
-        return max(int(p.tokens.examples["length"][p.examples_of(p.pool)].max(initial=0)) for p in self.parts)
 
 
 def summarize(

@@ -19,7 +19,11 @@ class EarlierSplit:
     folder: OutputFolder
     keys: Callable[[list[np.ndarray]], np.ndarray]
     own: bool  # Whether this is that very run, and not one that goes on from its model.
-    is_format1: bool
+    is_format1: bool  # Whether it began in that format.
+
+    @property
+    def keeps_format1_order(self) -> bool:
+        return self.own and self.is_format1
 
 
 def earlier_split(folder: OutputFolder, own: bool = True) -> EarlierSplit:
@@ -27,7 +31,7 @@ def earlier_split(folder: OutputFolder, own: bool = True) -> EarlierSplit:
     if record.format_version == 1:
         return EarlierSplit(folder, lambda sources: format1.held_out_keys(folder, sources), own, True)
     keys = np.array([int(key, 16) for key in record.data["held_out"]], np.uint64)
-    return EarlierSplit(folder, lambda sources: keys, own, False)
+    return EarlierSplit(folder, lambda sources: keys, own, record.data["began_in_format_1"])
 
 
 def prompts_of(sources: list[np.ndarray], count: int) -> list[np.ndarray]:

@@ -49,6 +49,7 @@ class DataSummary:
     eval_overlap: int  # rows of an explicit eval_dataset that are training rows too
     prompting: Prompting | None = None  # None when no training row is a conversation, and in format 1
     held_out: list[str] = field(default_factory=list)  # a hash of the content of each row held out of `dataset`
+    began_in_format_1: bool = False  # so it keeps the order of its rows, as format1.py describes
     stream_head: str | None = None  # a hash of the settings and of the rows that were read at the start
     stream_stamp: str | None = None  # changes when one of a stream's files is written to or replaced
     notes: list[str] = field(default_factory=list)  # one line for each thing cut, dropped or assumed; show them all

@@ -1,6 +1,5 @@
 """Merge a run's adapter into its base, one layer at a time, and check the result against the adapter."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -37,6 +36,7 @@ from hf_ext.step.memory.budget import MB, peak_bytes
 from hf_ext.step.probe import for_scoring
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
+from hf_ext.system.heap import release_memory
 
 SHARDS_IN_BUDGET = 16  # A shard is held while it is written, and again while it is read back.
 
@@ -96,7 +96,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
                 # In the checkpoint's own type and on the CPU, the base stays mapped from its files.
                 options = as_trained(run) if base == "dequantized" else {"dtype": "auto"}
                 if faults:
-                    _free_memory()
+                    release_memory()
                 adapted = load_adapted(run, tokenizer, **options)
                 check = MergeCheck(adapted, answers)
                 _write(adapted, tokenizer, origin, draft, dtype, budget)
@@ -197,7 +197,7 @@ def _checked_loss(
     folder: Path, arguments: ModelArguments, check: MergeCheck, rows: list[Any], budget: int
 ) -> float | None:
     """The held-out loss of the model as read back, once it predicts what the adapter did."""
-    _free_memory()
+    release_memory()
     merged = load_whole(folder, arguments, device_map="cpu")
     exact = check.predict(merged, exactly=True)
     if share := check.share_lost(exact):  # No other type would mend that, though a coarser one might hide it.
@@ -208,8 +208,3 @@ def _checked_loss(
     if fault := check.fault_in(exact, check.predict(merged, exactly=False)):
         raise _Diverged(f"in {str(merged.dtype).removeprefix('torch.')} {fault}")
     return mean_loss(example_losses(for_scoring(merged), rows)) if rows else None
-
-
-def _free_memory() -> None:
-    gc.collect()  # A model's parts refer to each other.
-    torch.cuda.empty_cache()

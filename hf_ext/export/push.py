@@ -67,7 +67,7 @@ def _run_of(path: Path) -> tuple[OutputFolder | None, tuple[str, ...]]:
     """The run that `path` is or lies in, and which of that run's models it stands for."""
 
     def is_run(folder: Path) -> bool:
-        return OutputFolder(folder).is_run() and not Checkpoint(folder).manifest
+        return OutputFolder(folder).is_run() and not OutputFolder(folder).is_checkpoint()
 
     if is_run(path):
         return OutputFolder(path), ("final", "merged")

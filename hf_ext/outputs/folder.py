@@ -13,14 +13,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_ext.outputs import owned
-from hf_ext.outputs.checkpoints import commit_staged, list_checkpoints
+from hf_ext.outputs.checkpoints import Checkpoint, commit_staged, list_checkpoints
 from hf_ext.outputs.model_files import MODEL_FILES
 from hf_ext.outputs.stored_rows import stored_name
 from hf_ext.system.atomic import write_text
 from hf_ext.system.errors import UserError
 from hf_ext.system.moved import find_moved
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # data/format1.py opens the data of the one before
 _DATA = ("dataset", "eval_dataset")
 _MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "chat_template", *_DATA)
 
@@ -46,6 +46,7 @@ class RunRecord:
     stock_reason: str | None = None
     lists_files: bool = False  # final/ and merged/ have listings; `OutputFolder.take_stock` adds them where not
     trained: bool = False  # final/ and metrics.json are complete
+    extending: bool = False  # it is being trained for longer, and final/ is still its earlier end
     merged_with: str | None = None  # the merge_base of the last merge
     pushed_to: dict[str, str] = field(default_factory=dict)  # for a repo, "final" or "merged" if it holds that as it is
     overwriting: bool = False  # a command with overwrite_output_dir began this run, and has yet to reach its end
@@ -83,6 +84,9 @@ class OutputFolder:
         """Also true of a run's checkpoint. A user's recipe may be called run.json too."""
         return {"format_version", "run_id"} <= owned.read_json(self.run).keys()
 
+    def is_checkpoint(self) -> bool:
+        return bool(Checkpoint(self.path).manifest)
+
     def try_lock(self, held: ExitStack) -> bool:
         """Keep other writers out until `held` closes. The system holds the lock, so it ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -108,10 +112,10 @@ class OutputFolder:
 
     def read_run(self) -> RunRecord:
         saved = self._read(self.run)
-        if saved.get("format_version") != FORMAT_VERSION:
+        if saved.get("format_version") not in (1, FORMAT_VERSION):
             raise UserError(
                 f"{self.run}: format_version is {saved.get('format_version')!r}, and this hf_ext reads "
-                f"{FORMAT_VERSION}. Use the hf_ext that wrote the folder, or another output_dir."
+                f"up to {FORMAT_VERSION}. Use the hf_ext that wrote the folder, or another output_dir."
             )
         return RunRecord(**{f.name: saved[f.name] for f in fields(RunRecord) if f.name in saved})
 
@@ -124,7 +128,7 @@ class OutputFolder:
     def require_final(self) -> None:
         if not self.final.is_dir():
             raise UserError(f"{self.path} has no final/: its training has not finished. Run its recipe again.")
-        if not self.read_run().trained:
+        if not ((record := self.read_run()).trained or record.extending):
             raise UserError(
                 f"The run in {self.path} has not finished, and {self.final} is not its model yet. Run its recipe again."
             )

@@ -82,7 +82,7 @@ class Source:
     prompt_template: str | None = key(None, "This source's prompt_template. Default: the recipe's.")
     answer_template: str | None = key(None, "This source's answer_template. Default: the recipe's.")
     encoding: str | None = key(None, "The encoding of a text file, such as cp1252. Default: UTF-8, or its BOM's.")
-    sheet: str | None = key(None, "The sheet of a workbook. Default: the only one that holds anything.")
+    sheet: str | None = key(None, "The sheet of a workbook. Default: the only one that holds a table.")
     weight: float = key(1.0, "How many times this source counts in an epoch. In a stream, its share of the rows.", gt=0)
 
 

@@ -17,7 +17,7 @@ from hf_ext.recipe.values import as_written, variables_in
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 
-_NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir")
+_NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir", "extend")
 _FIXED_KEYS = {name for keys in FIXED.values() for name in keys}
 
 

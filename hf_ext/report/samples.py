@@ -56,7 +56,7 @@ class Samples(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Until now the folder may have been an earlier run's.
-        if self.before is not None:
+        if self.before is not None and self.trainer.records.owns_folder:
             with _on_all_ranks("sample answers"):
                 self._save(before=self.before)
             self.before = None

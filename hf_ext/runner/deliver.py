@@ -13,7 +13,7 @@ from hf_ext.report.page import write_report
 from hf_ext.report.samples import never_fatal
 from hf_ext.runner.announce import say_result
 from hf_ext.system.console import is_rank_zero, say
-from hf_ext.system.host import release_memory
+from hf_ext.system.heap import release_memory
 
 
 def deliver(recipe: Recipe, folder: OutputFolder) -> None:

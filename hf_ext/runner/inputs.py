@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hf_ext.data import PreparedData, prepare_data
+from hf_ext.data import PreparedData, format1, prepare_data
 from hf_ext.data.order import StepBatches
+from hf_ext.data.split import EarlierSplit, earlier_split
 from hf_ext.engines.settings import examples_per_step
 from hf_ext.model.identity import at_commits, newest_commits
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.recipe import Recipe
+from hf_ext.runner.base_run import continued_run, merge_base
 from hf_ext.runner.ownership import runs_to_go_on_with
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
@@ -26,7 +28,7 @@ class Inputs:
     data: PreparedData
 
 
-def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
+def prepare(recipe: Recipe, earlier: EarlierSplit | None) -> tuple[Any, PreparedData]:
     """The tokenizer, with the chosen template on it, and the examples."""
     context = context_length(load_config(recipe.model))
     max_length = recipe.data.max_length or DEFAULT_MAX_LENGTH
@@ -36,7 +38,12 @@ def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
         max_length = context
     tokenizer = load_tokenizer(recipe.model)
     data = prepare_data(
-        recipe.data, tokenizer, max_length=max_length, seed=recipe.data_seed, cache_dir=recipe.model.cache_dir
+        recipe.data,
+        tokenizer,
+        max_length=max_length,
+        seed=recipe.data_seed,
+        cache_dir=recipe.model.cache_dir,
+        earlier=earlier,
     )
     if not data.eval and recipe.steered_by_evaluation:
         raise UserError(
@@ -51,21 +58,43 @@ def prepare(recipe: Recipe) -> tuple[Any, PreparedData]:
 
 
 def prepare_pinned(recipe: Recipe) -> Inputs:
-    """At the commits of an earlier run if they give that run's data, or else at the newest."""
-    earlier = [run for run in runs_to_go_on_with(recipe) if run.commits]
-    for commits in {str(run.commits): run.commits for run in earlier}.values():
+    """With the commits and the held-out rows of an earlier run if they give that run's data, or else anew."""
+    merge_base(recipe)
+    stranded = None
+    for folder in runs_to_go_on_with(recipe):
+        record = folder.read_run()
+        must_match = record.format_version == 1 and (recipe.run.extend or not record.trained)
+        pinned = _at_commits(recipe, record.commits)
         try:
-            load_config(model := at_commits(recipe.model, commits))
+            tokenizer, data = prepare(pinned, earlier_split(folder))
         except UserError as error:
-            raise UserError(
-                f"An earlier run with these settings began on commit {' and '.join(commits.values())}, which cannot be "
-                f"had now. To start anew on the newest, choose another output_dir. {error}"
-            ) from error
-        tokenizer, data = prepare(replace(recipe, model=model))
-        if any(run.commits == commits and run.has_data(data.fingerprint, asdict(data.summary)) for run in earlier):
-            return Inputs(commits, tokenizer, data)
+            raise format1.refusal(folder, error) if must_match else error from None
+        if record.has_data(data.fingerprint, asdict(data.summary)):
+            if must_match and not format1.is_read_as_then(record, data.summary, tokenizer.chat_template):
+                raise format1.refusal(folder)
+            return Inputs(record.commits or newest_commits(recipe.model), tokenizer, data)
+        stranded = folder if must_match else stranded
+    if stranded:
+        raise format1.refusal(stranded)
     commits = newest_commits(recipe.model)
-    return Inputs(commits, *prepare(replace(recipe, model=at_commits(recipe.model, commits))))
+    return Inputs(commits, *prepare(replace(recipe, model=at_commits(recipe.model, commits)), inherited_split(recipe)))
+
+
+def inherited_split(recipe: Recipe) -> EarlierSplit | None:
+    return earlier_split(run, own=False) if (run := continued_run(recipe)) else None
+
+
+def _at_commits(recipe: Recipe, commits: dict[str, str]) -> Recipe:
+    try:
+        load_config(model := at_commits(recipe.model, commits))
+    except UserError as error:
+        if not commits:
+            raise
+        raise UserError(
+            f"An earlier run with these settings began on commit {' and '.join(commits.values())}, which cannot be "
+            f"had now. To start anew on the newest, choose another output_dir. {error}"
+        ) from error
+    return replace(recipe, model=model)
 
 
 def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, settings: Mapping[str, Any]) -> StepBatches:
@@ -79,6 +108,7 @@ def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, settings: M
         rank=own_rank(),
         world_size=rank_count(),
         order=settings.get("train_sampling_strategy", "random"),
+        epochs=data.epochs,
         drop_last=settings.get("dataloader_drop_last", False),
     )
 

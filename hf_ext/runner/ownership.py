@@ -32,7 +32,7 @@ class Claim:
     folder: OutputFolder
     record: RunRecord
     checkpoint: Path | None  # where training goes on from
-    replaces: str | None = None  # the id of a run to overwrite, whose folder this is until `take_over`
+    replaces: str | None = None  # the id of a run to overwrite or extend, whose folder this is until `take_over`
 
     def take_over(self, recipe: Recipe) -> None:
         """Make the folder this run's. Rank 0 calls this."""
@@ -58,7 +58,7 @@ def refuse_other_settings(recipe: Recipe) -> None:
             raise refusal(folder.path, found, _WAYS_OUT)
 
 
-def runs_to_go_on_with(recipe: Recipe) -> Iterator[RunRecord]:
+def runs_to_go_on_with(recipe: Recipe) -> Iterator[OutputFolder]:
     """Those that `claim_folder` may choose once the data is known."""
     named, own = recipe.run.resume_from_checkpoint, list(filter(_has_progress, _candidates(recipe)))
     for folder in own + [OutputFolder(origin.path) for origin in (checkpoints_at(named) if named else ())]:
@@ -66,7 +66,7 @@ def runs_to_go_on_with(recipe: Recipe) -> Iterator[RunRecord]:
             record = folder.read_run()
             discarded = recipe.run.overwrite_output_dir and folder in own and not record.overwriting
             if not (discarded or other_settings(folder.read_recipe(), recipe)):
-                yield record
+                yield folder
 
 
 def claim_folder(attempt: Attempt, held: ExitStack) -> Claim:
@@ -82,13 +82,14 @@ def claim_folder(attempt: Attempt, held: ExitStack) -> Claim:
         folder.take_stock()
     goes_on = _goes_on(folder, attempt)
     record, checkpoint = _starting_point(folder, attempt, goes_on)
-    replaces = folder.read_run().run_id if _has_progress(folder) and not goes_on else None
+    extends = goes_on and folder.read_run().trained and record.extending
+    replaces = folder.read_run().run_id if extends or (_has_progress(folder) and not goes_on) else None
     claim = Claim(folder, replace(record, overwriting=recipe.run.overwrite_output_dir), checkpoint, replaces)
-    if replaces:
+    if not replaces:
+        claim.take_over(recipe)
+    elif not extends:
         refuse_to_discard_inputs(folder, recipe)
         held.callback(claim.withdraw)
-    else:
-        claim.take_over(recipe)
     return claim
 
 
@@ -111,13 +112,20 @@ def _starting_point(folder: OutputFolder, attempt: Attempt, goes_on: bool) -> tu
     recipe, record, named = attempt.recipe, attempt.record, attempt.recipe.run.resume_from_checkpoint
     earlier, checkpoint = folder.read_run() if folder.is_run() else record, None
     if goes_on:
-        if earlier.trained and folder.final.exists():
+        finished = earlier.trained and folder.final.exists()
+        if finished and attempt.added_steps(folder) <= 0:
             return earlier, None
-        record = replace(record, run_id=earlier.run_id).with_commits(earlier.commits)
+        extending = finished or earlier.extending
+        record = replace(record, run_id=earlier.run_id, extending=extending).with_commits(earlier.commits)
         # The run's own checkpoints are later than another folder's, so the same command can be given again.
         if not (named and is_inside(named, folder.path)):
             checkpoint = newest_whole([c for c in list_checkpoints(folder.path) if c.run_id == record.run_id])
     checkpoint = checkpoint or (named_checkpoint(attempt, named) if named else None)
+    if record.extending and not (checkpoint and checkpoint.engine):
+        raise UserError(
+            f"{folder.path} has no checkpoint with the optimizer's state, so it cannot be extended. Start a new run "
+            f"from {folder.final}, with adapter_name_or_path or model_name_or_path."
+        )
     planned = None
     if checkpoint:
         refuse_stray_weights(checkpoint)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hf_ext.data.order import StepBatches
 from hf_ext.data.stream import Stream
 from hf_ext.data.workers import map_chunks
-from hf_ext.outputs.checkpoints import MANIFEST, STATE_KEY, list_checkpoints
+from hf_ext.outputs.checkpoints import STATE_KEY, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
 from hf_ext.system.console import say
@@ -17,8 +17,7 @@ def changed_stream(earlier: OutputFolder, stream: Stream, seed: int) -> list[str
     """For a run's folder or a checkpoint of the same settings."""
     whole = (c.state_file for c in list_checkpoints(earlier.path) if c.damage(read=False) is None)
     finished = earlier.read_run().trained and earlier.final.exists()
-    is_checkpoint = (earlier.path / MANIFEST).exists()
-    state = read_json(earlier.trainer_state) if finished or is_checkpoint else next(map(read_json, whole), {})
+    state = read_json(earlier.trainer_state) if finished or earlier.is_checkpoint() else next(map(read_json, whole), {})
     if not (trained := state.get("stateful_callbacks", {}).get(STATE_KEY, {}).get("stream")):
         return []
     # The next step begins with the same check, in which all ranks take part. Here they could time out waiting.

@@ -1,6 +1,7 @@
 """Whether a launch may go on from what an earlier one left, and from which checkpoint."""
 
 import json
+import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -29,7 +30,8 @@ _HARMLESS = PLAN_KEYS | {
 }
 _EVALUATION_TIMES = {"eval_strategy", "eval_steps", "eval_delay", "eval_on_start"}
 # What these name is compared by its content, so its path may change.
-_IN_THE_EXAMPLES = {"dataset", "eval_dataset", "tokenizer_name_or_path", "chat_template"}
+_IN_THE_EXAMPLES = {"dataset", "eval_dataset", "tokenizer_name_or_path", "chat_template", "objective"}
+_LENGTH = {"max_steps", "num_train_epochs"}
 _CONFIGS = {"model_name_or_path": "config.json", "adapter_name_or_path": "adapter_config.json"}
 _ENGINES = {"deepspeed", "fsdp_config"}
 _NO_PART_OF_A_MODEL = {"_name_or_path", "base_model_name_or_path", "transformers_version", "peft_version"}
@@ -47,8 +49,12 @@ def other_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
         harmless |= _EVALUATION_TIMES
     if recipe.run.examples_per_step:
         harmless.add("per_device_train_batch_size")
-    keys = (saved.keys() | now.keys()) - harmless
-    return _changes(saved, now, [key for key in keys if not key.startswith(_HARMLESS_PREFIXES)])
+    keys = {key for key in (saved.keys() | now.keys()) - harmless if not key.startswith(_HARMLESS_PREFIXES)}
+    found, length = _changes(saved, now, keys - _LENGTH), _changes(saved, now, _LENGTH)
+    if recipe.run.extend or not length:
+        return found
+    shorter = any(now[key] < saved[key] for key in _LENGTH & now.keys() & saved.keys())
+    return found + length if found or shorter else [f"{' and '.join(length)}; to train it longer, pass --extend"]
 
 
 def contents(recipe: Recipe) -> dict[str, Any]:
@@ -77,6 +83,10 @@ class Attempt:
         if not saved.has_data(record.data_fingerprint, record.data):
             found += _changes(settings, recipe.settings, {"tokenizer_name_or_path", "chat_template"})
             found.append(f"the data has changed ({', '.join(source.path for source in recipe.data.sources)})")
+        if not found and self.added_steps(earlier) < 0:
+            found.append(
+                f"{' and '.join(_changes(settings, recipe.settings, _LENGTH))}, and extend only lengthens a run"
+            )
         for key in sorted(_CONFIGS.keys() | _ENGINES) if not found else ():
             found += self._other_content(key, saved, settings)
         if not found and (before := saved.hardware["processes"]) != record.hardware["processes"]:
@@ -89,6 +99,19 @@ class Attempt:
 
             found += changed_stream(earlier, self.rows, recipe.data_seed)
         return found
+
+    def added_steps(self, earlier: OutputFolder) -> int:
+        """By how many steps this launch is longer than the run in `earlier`, whose other settings are the same."""
+        if not self.recipe.run.extend:
+            return 0
+        saved = earlier.read_run()
+        epoch = saved.data["examples"] / (saved.examples_per_step or 1)
+        epoch = math.floor(epoch) if self.recipe.training.get("dataloader_drop_last") else math.ceil(epoch)
+        before, now = (
+            settings.get("max_steps") or math.ceil(settings["num_train_epochs"] * epoch)
+            for settings in (earlier.read_recipe(), self.recipe.settings)
+        )
+        return now - before
 
     def _other_content(self, key: str, saved: RunRecord, settings: dict[str, Any]) -> list[str]:
         renamed = _changes(settings, self.recipe.settings, [key])

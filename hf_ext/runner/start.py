@@ -93,7 +93,6 @@ def build_trainer(
         callbacks=[*_callbacks(recipe, claim.record), *callbacks],
         optimizer_cls_and_kwargs=optimizer_override(recipe, args),
     )
-    trainer.max_example_tokens = data.summary.max_length  # The planner cannot measure a stream.
     direct_trackers(trainer, recipe, claim)
     return trainer
 

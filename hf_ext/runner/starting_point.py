@@ -17,6 +17,7 @@ from hf_ext.recipe.old_names import OLD_VALUES, todays_name
 from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
 from hf_ext.recipe.reading import Layer
 from hf_ext.recipe.values import HUB_ID, as_written
+from hf_ext.runner.base_run import with_run_as_base
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.moved import find_moved, weights_fingerprint
@@ -31,11 +32,11 @@ _SCHEDULE += ["adam_beta1", "adam_beta2", "adam_epsilon"]
 
 
 def load_with_origins(argv: list[str]) -> Recipe:
-    return _with_adapters_own(load_recipe(argv, _with_origins))
+    return _with_adapters_own(with_run_as_base(load_recipe(argv, _with_origins)))
 
 
 def resolve_with_origins(layers: list[Layer]) -> Recipe:
-    return _with_adapters_own(resolve_recipe(_with_origins(layers)))
+    return _with_adapters_own(with_run_as_base(resolve_recipe(_with_origins(layers))))
 
 
 def _with_adapters_own(recipe: Recipe) -> Recipe:

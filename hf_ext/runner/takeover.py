@@ -27,7 +27,7 @@ def refuse_to_discard_inputs(folder: OutputFolder, recipe: Recipe) -> None:
 
 def discard_all_but_models(folder: OutputFolder) -> None:
     earlier = folder.read_run()
-    folder.write_run(replace(earlier, trained=False, merged_with=None, overwriting=False))
+    folder.write_run(replace(earlier, trained=False, extending=False, merged_with=None, overwriting=False))
     for model in (folder.final, folder.merged):
         owned.mark_replaced(model, earlier.run_id)
     for checkpoint in list_checkpoints(folder.path):

@@ -1,10 +1,7 @@
 """Leave a user's process as it was. Trainer, Accelerate and DeepSpeed all take it for their own."""
 
-import ctypes
-import gc
 import logging
 import os
-import platform
 import random
 import sys
 import threading
@@ -17,6 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hf_ext.system.errors import RunError
+from hf_ext.system.heap import release_memory
 
 _ONE_AT_A_TIME = threading.RLock()  # Two threads would draw on the same random generators.
 
@@ -37,16 +35,6 @@ def as_found() -> Iterator[None]:
             if isinstance(error, RunError) or not isinstance(error, Exception):
                 _drop_locals(error)
             raise
-
-
-def release_memory() -> None:
-    """Give back what a model held. Its trainer and callbacks refer to each other, so only the collector frees it."""
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _keep_libraries(undo: ExitStack) -> None:

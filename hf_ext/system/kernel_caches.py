@@ -1,32 +1,24 @@
-"""Bound the caches in which oneDNN and PyTorch keep a CPU kernel for each shape of 16-bit matmul.
+"""The caches in which oneDNN and PyTorch keep a CPU kernel for each shape of 16-bit matmul.
 
 Each holds 1,024 by default, and rows of many lengths fill them: about 700 MB together. They have no interface but
 these variables, which they read at the first such matmul.
 """
 
 import os
-import sys
 
-# Enough for the shapes of one layer on a row of 4,096 tokens, which every other layer then finds.
-CAPACITY = "256"
-_ONEDNN, _ONEDNN_ALIAS, _PYTORCH = (
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
-    "DNNL_PRIMITIVE_CACHE_CAPACITY",
-    "LRU_CACHE_CAPACITY",
-)
-
-_AFTER_TORCH = "torch" in sys.modules
+# About 200 MB. PyTorch's cache stands in front of oneDNN's, and a kernel that it lacks is quickly found there.
+ONEDNN_CAPACITY, PYTORCH_CAPACITY = "400", "16"
+_ONEDNN, _ONEDNN_ALIAS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY"
 
 
 def bound_kernel_caches() -> None:
-    """The user's own values stay."""
-    os.environ.setdefault(_ONEDNN, os.environ.get(_ONEDNN_ALIAS, CAPACITY))
-    os.environ.setdefault(_PYTORCH, CAPACITY)
+    """For a process of our own that has a budget to keep. The user's own values stay."""
+    os.environ.setdefault(_ONEDNN, os.environ.get(_ONEDNN_ALIAS, ONEDNN_CAPACITY))
+    os.environ.setdefault("LRU_CACHE_CAPACITY", PYTORCH_CAPACITY)
 
 
-def may_be_unbounded() -> bool:
-    """Whether our bound may have come after the first matmul."""
-    return _AFTER_TORCH and os.environ.get(_ONEDNN) == CAPACITY
+def are_unbounded() -> bool:
+    return not os.environ.keys() & {_ONEDNN, _ONEDNN_ALIAS}
 
 
 def evict_kernels() -> None:

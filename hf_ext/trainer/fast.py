@@ -21,12 +21,13 @@ from hf_ext.model.quantize import keep_4bit_trainable
 from hf_ext.step.fast_step import average_gradients, train_step
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.head import Request
-from hf_ext.step.memory.budget import budget_bytes, keeping_freed_memory, return_freed_memory
+from hf_ext.step.memory.budget import budget_bytes
 from hf_ext.step.planner import Planner, compiling_repays
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported, unpack
 from hf_ext.step.rows.plan import Plan
 from hf_ext.step.setbacks import CompilerFailed, OutOfMemory, setback
 from hf_ext.system.console import say
+from hf_ext.system.heap import keeping_freed_memory, return_freed_memory
 from hf_ext.system.ranks import gather, together
 from hf_ext.trainer import workload
 from hf_ext.trainer.compatibility import require_known_upstream

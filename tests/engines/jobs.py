@@ -83,9 +83,9 @@ def run_recipe(folder, recipe=None, **settings):
         )
         train(trainer, *args)
 
-    def watched_prepare(recipe):
+    def watched_prepare(recipe, earlier):
         assert not dist.is_initialized(), "other ranks could time out while the data is prepared"
-        return prepare(recipe)
+        return prepare(recipe, earlier)
 
     with patch("hf_ext.runner.train.train", watched_train), patch("hf_ext.runner.inputs.prepare", watched_prepare):
         assert main([*filter(None, [recipe]), *flags({"output_dir": folder, **settings})]) == 0

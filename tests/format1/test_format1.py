@@ -75,3 +75,43 @@ def test_overwriting_knows_the_old_files_by_their_names():
     assert merged.items() <= snapshot(folder / f"merged-kept-{old_id}").items()
     assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-2"]
     assert not (folder / "merged").exists()
+
+
+def test_a_finished_run_is_extended_on_its_own_held_out_rows_and_then_records_them():
+    before = read("finished/lora/metrics.json")
+    settings = {"output_dir": "finished/lora", "max_steps": 10, "extend": True}
+    assert "resuming from finished/lora/checkpoint-8" in run(settings, recipe="recipes/finished_lora.json").ok().output
+    record, after = read("finished/lora/run.json"), read("finished/lora/metrics.json")
+    assert (record["format_version"], len(record["data"]["held_out"])) == (2, 4)
+    assert after["initial_eval_loss"] == before["initial_eval_loss"] and after["steps"] == 10
+    assert "already trained" in run(settings, recipe="recipes/finished_lora.json").ok().output
+
+
+def test_a_run_that_continues_an_adapter_keeps_its_held_out_rows():
+    settings = {"output_dir": "next", "adapter_name_or_path": "finished/lora/final", "seed": 7, "max_steps": 1}
+    run(settings | {"model_name_or_path": "bases/dense", "dataset": "chats.jsonl", "eval_size": 4, "bf16": False}).ok()
+    expected = read("finished/lora/metrics.json")["eval_loss"]
+    assert read("next/metrics.json")["initial_eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("now", ["other tokens", "other rows", "refused"])
+def test_a_run_whose_data_is_read_differently_is_refused_by_name_and_not_started_elsewhere(now):
+    folder = shutil.copytree("interrupted/lora", "outputs/interrupted_lora")
+    record = read(f"{folder}/run.json")
+    if now == "other tokens":  # as where a turn was trained in spite of its flag
+        record["data"]["trained_tokens"] += 5
+    elif now == "other rows":
+        record["data_fingerprint"] = "0" * 32
+    else:
+        Path("chats.jsonl").write_text('{"text": "red cat", "label": "a"}\n{"text": "big dog", "label": "b"}\n' * 9)
+    Path(folder, "run.json").write_text(json.dumps(record))
+    before = snapshot("outputs")
+    result = run({}, recipe="recipes/interrupted_lora.json")
+    assert result.status == 2 and f"{folder} was begun by hf_ext 0.1.0" in result.output
+    assert snapshot("outputs") == before
+
+
+def test_the_model_of_such_a_run_still_opens():
+    Path("chats.jsonl").write_text('{"text": "red cat", "label": "a"}\n{"text": "big dog", "label": "b"}\n' * 9)
+    assert main(["chat", "finished/lora", "--prompt", "red cat", "--max_new_tokens", "2"]) == 0
+    assert main(["merge", "finished/lora"]) == 0

@@ -138,3 +138,8 @@ class SaveIsDue(Fault):
 
     def install(self):
         trainer.SAVE_SECONDS = 0
+
+
+class SayCapacity(Fault):
+    def on_train_begin(self, args, state, control, **kwargs):
+        print("capacity", os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY"), flush=True)

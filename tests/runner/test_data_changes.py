@@ -96,7 +96,7 @@ def test_a_finished_stream_is_known_by_what_it_trained(
     short_reach(monkeypatch.setattr)
     recipe = load_recipe(flags(streamed | {"dataset": write(tmp_path / "rows.jsonl", changes)}))
     earlier = OutputFolder(straight_stream / where)
-    data = prepare(recipe)[1]
+    data = prepare(recipe, None)[1]
     assert data.summary.stream_head == earlier.read_run().data["stream_head"]
     assert (changed_stream(earlier, data.train, recipe.data_seed) == []) == same
 

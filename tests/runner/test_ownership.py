@@ -85,8 +85,8 @@ def test_files_that_no_run_wrote_are_not_replaced_even_with_overwrite(claim, nam
 
 def test_newer_format_is_refused(claim):
     claim(output_dir="out")
-    Path("out/run.json").write_text(json.dumps(read("out/run.json") | {"format_version": 2}))
-    with pytest.raises(UserError, match="format_version is 2"):
+    Path("out/run.json").write_text(json.dumps(read("out/run.json") | {"format_version": 3}))
+    with pytest.raises(UserError, match="format_version is 3"):
         claim(output_dir="out")
 
 

@@ -21,7 +21,7 @@ def test_output_folder_has_the_documented_files(straight):
         *["run.json", "runs", "samples.json", "trainer_state.json"],
     ]
     record, metrics = read(straight / "run.json"), read(straight / "metrics.json")
-    assert (record["format_version"], record["trained"], record["stock_reason"]) == (1, True, None)
+    assert (record["format_version"], record["trained"], record["stock_reason"]) == (2, True, None)
     assert record["plan"]["token_budget"] > 0
     assert metrics["train_loss"] == pytest.approx(sum(logged(straight, "loss").values()) / 12)
     assert metrics["eval_loss"] < metrics["initial_eval_loss"]

@@ -17,7 +17,7 @@ REFRESH_SECONDS = 30  # of trainer_state.json, which `hf-ext report` reads durin
 class Records(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.folder, self.written_at = trainer, trainer.claim.folder, -math.inf
-        #: Until a step has been taken, the folder may be that of the run to overwrite, and nothing is written to it.
+        #: Until a step has been taken, the folder may hold a run to overwrite or extend, and nothing is written to it.
         self.owns_folder = trainer.claim.replaces is None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -43,7 +43,8 @@ class Records(TrainerCallback):
     def write_run(self, folder: OutputFolder, trained: bool = False) -> None:
         """With the plan as it is now."""
         plan, reason = self.trainer.plan and asdict(self.trainer.plan), self.trainer.stock_reason
-        folder.write_run(replace(self.trainer.claim.record, plan=plan, stock_reason=reason, trained=trained))
+        record = replace(self.trainer.claim.record, plan=plan, stock_reason=reason)
+        folder.write_run(replace(record, trained=True, extending=False) if trained else record)
 
     def write_state(self) -> None:
         state = self.trainer.state

@@ -58,6 +58,8 @@ class Resuming(Saves):
                 group["lr"] = rate
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
+        # If the run is being extended, the saved learning rate is of a shorter schedule.
+        self._advance_schedule(getattr(self.lr_scheduler, "last_epoch", 0))
 
     def _load_scaler(self, checkpoint: str) -> None:
         if self.accelerator.scaler is not None:  # The checkpoint may come from a machine that needed fp16.

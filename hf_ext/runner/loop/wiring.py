@@ -19,9 +19,11 @@ class Wiring(Trainer):
     control: Any
 
     def __init__(self, *, recipe: Recipe, claim: Claim, batches: StepBatches, signals: Signals, **kwargs: Any) -> None:
-        super().__init__(train_dataset=batches.dataset, **kwargs)
+        # The planner must know the longest example of any epoch.
+        super().__init__(train_dataset=batches.epochs(None) if batches.epochs else batches.dataset, **kwargs)
         self.recipe, self.claim, self.batches, self.signals = recipe, claim, batches, signals
         self.saved_plan = claim.record.plan
+        self.max_example_tokens = claim.record.data["max_length"]  # The planner cannot measure a stream.
         self.guard, self.progress, self.records = DivergenceGuard(), Progress(self), Records(self)
         self.remove_callback(PrinterCallback)
         self.add_callback(self.progress)

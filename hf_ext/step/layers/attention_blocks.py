@@ -32,7 +32,7 @@ class _Block(NamedTuple):
     def place(self, into: Tensor, grouped: Tensor) -> None:
         into[self.queries] = grouped.view(into.shape[1], -1, into.shape[2]).transpose(0, 1)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def keys_of(self, x: Tensor) -> Tensor:
         """[key heads, tokens, size] to [key heads, keys, size]."""
         return torch.cat([x[:, run] for run in self.keys], 1)
 
@@ -55,7 +55,7 @@ class BlockAttention:
         state = torch.randint(2**62, (2,)) if scoring.dropout else torch.zeros(2, dtype=torch.int64)
         noise, kept = self._generator(state, scoring), []
         for block in self._blocks(scoring.window, q.dtype):
-            queries, keys, peak = block.grouped(q, len(k)), block.gather(k), peaks[:, block.queries, None]
+            queries, keys, peak = block.grouped(q, len(k)), block.keys_of(k), peaks[:, block.queries, None]
             if q.dtype != torch.float32 and not scoring.softcap:
                 # A 16-bit matmul rounds its result, and a score of 500 would be off by 1. With the row's peak
                 # taken off inside the matmul, the scores that matter are rounded near zero.
@@ -65,7 +65,7 @@ class BlockAttention:
                 kept.append(weights)
             if noise:
                 weights = weights * _dropout(weights, scoring, noise)
-            block.place(out, weights @ block.gather(v))
+            block.place(out, weights @ block.keys_of(v))
         peaks = peaks.float()
         self.kept[peaks.data_ptr()] = kept[::-1]
         return out, peaks, upload(state.numpy(), self.device)
@@ -79,13 +79,13 @@ class BlockAttention:
         grad_k, grad_v = (t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
         noise = self._generator(state, scoring)
         for block in self._blocks(scoring.window, q.dtype):
-            queries, keys, grads = block.grouped(q, len(k)), block.gather(k), block.grouped(grad, len(k))
+            queries, keys, grads = block.grouped(q, len(k)), block.keys_of(k), block.grouped(grad, len(k))
             if kept:
                 weights, capped = kept.pop(), None
             else:
                 scores, capped = _scores(queries, keys, block, peaks[:, block.queries, None], scoring)
                 weights = scores.softmax(-1).to(q.dtype)
-            used, grad_weights = weights, grads @ block.gather(v).mT
+            used, grad_weights = weights, grads @ block.keys_of(v).mT
             if noise:
                 mask = _dropout(weights, scoring, noise)
                 used, grad_weights = weights * mask, grad_weights * mask

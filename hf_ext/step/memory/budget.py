@@ -1,22 +1,18 @@
 """How much memory a device has for this process, and how much the process holds."""
 
-import ctypes
 import os
-import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
+from hf_ext.system.heap import return_freed_memory
 from hf_ext.system.kernel_caches import evict_kernels
 
 MB = 2**20
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for them
 
 
 def held_bytes(device: torch.device) -> int:
@@ -60,28 +56,4 @@ class Watermark:
         elif held > self.mark:
             self.mark = 0
             evict_kernels()
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Stop glibc from returning large blocks, which every step would fault in again: a fifth of a full-tuning step."""
-    _call_glibc("mallopt", _MMAP_MAX, 0)
-    _call_glibc("mallopt", _TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        # After any `mallopt`, glibc no longer raises its thresholds as large blocks are freed. This is where it stops.
-        for option, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 * MB), (_TRIM_THRESHOLD, 64 * MB)):
-            _call_glibc("mallopt", option, value)
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what is freed below the top of its heap."""
-    _call_glibc("malloc_trim", 0)
-
-
-def _call_glibc(function: str, *arguments: int) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        getattr(ctypes.CDLL(None), function)(*arguments)
+            return_freed_memory()
