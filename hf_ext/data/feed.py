@@ -101,7 +101,9 @@ class Feed:
     @property
     def notes(self) -> list[str]:
         unused = self.shape.unused(self.columns)
-        return [f"{self.name}: read as {self.shape.name}, without {quoted(unused)}."] if unused else []
+        empty = [name for name in self.shape.fields if "." not in name and is_blank(look_up(self.columns, name))]
+        notes = [f"{self.name}: read as {self.shape.name}, without {quoted(unused)}."] if unused else []
+        return notes + [f'{self.name}: the recipe uses "{name}", which is empty in the first rows.' for name in empty]
 
     def rows(self, notes: list[str], files: list[DataFile] | None = None) -> Generator[Row, None, None]:
         shape = self.shape

@@ -62,6 +62,8 @@ class Column:
     def words(self) -> set[str]:
         """Those of a nested name's last part, which in "answers.0.text" is the first."""
         last = re.sub(r"(\.\d+|(?<=.)\.(text|value))+$", "", self.name).rpartition(".")[2]
+        if re.fullmatch(r"(op|answer_?)?[a-e]|ending_?\d", plain(last)):  # One column for each option.
+            return {"option"}
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", last).lower())
         return {*words, *(word.removesuffix("s") for word in words)}
 
@@ -125,7 +127,7 @@ def bearing(column: Column, beside_text: bool, used: list[str]) -> str | None:
         return THOUGHT
     if used and all(other[:40].partition("\n")[0] in text for other in used[-2:]):
         return None
-    if column.says(PASSAGES) and isinstance(value, str | list | dict):
+    if column.says(OPTIONS) or (column.says(PASSAGES) and isinstance(value, str | list | dict)):
         return PASSAGE
     is_known = column.says(ANSWERS, QUESTIONS, WRONG, ["system", "generation", "feedback", "test"])
     return PASSAGE if column.is_prose and len(column.values) >= min(2, column.count) and not is_known else None
@@ -137,8 +139,9 @@ def guess_columns(rows: list[dict[str, Any]], known: dict[str, Any]) -> dict[str
     for name, value in (leaf for row in rows for leaf in _leaves(row, "")):
         found.setdefault(name, Column(name)).add(value)
     taken = as_json(list(known.values()))
-    usable = [c for c in found.values() if c.values and not (c.is_media or c.says(WRONG) or as_json(c.name) in taken)]
-    usable = [column for column in usable if plain(column.name) not in PARTS["system"] + PARTS["tools"]]
+    usable = [c for c in found.values() if c.values and not (c.is_media or as_json(c.name) in taken)]
+    usable = [c for c in usable if plain(c.name) not in PARTS["system"] + PARTS["tools"]]
+    usable = [c for c in usable if not c.says(WRONG) or (len(usable) == 2 and not known)]  # Two make a correction.
     for column in usable if known.keys().isdisjoint(["prompt", "completion"]) else ():
         if is_chat(chat := opened(column.values[0])) and not column.says(ANSWERS):
             if len(usable) == 1 or is_answered(chat):
@@ -148,7 +151,7 @@ def guess_columns(rows: list[dict[str, Any]], known: dict[str, Any]) -> dict[str
     columns = [c for c in usable if not c.is_metadata or (c.says(QUESTIONS) and not c.says(["id", "type"]))]
     if len(columns) + len(known) < 2:
         is_corpus = columns and (columns[0].is_prose or isinstance(columns[0].values[0], list))
-        columns = [c for c in usable if c in columns or not is_corpus or (c.says(GRADES) and c.is_labels)]
+        columns = [c for c in usable if c in columns or not is_corpus or c.is_prose or (c.says(GRADES) and c.is_labels)]
     if not columns or len(columns) + len(known) < 2:
         only = columns[0] if columns else Column("COLUMN", values=[""])
         return known or {"messages" if isinstance(only.values[0], list) else "text": only.name}
@@ -157,6 +160,10 @@ def guess_columns(rows: list[dict[str, Any]], known: dict[str, Any]) -> dict[str
     if known.keys().isdisjoint(["completion", "chosen"]):
         columns.remove(answer := _answer_among(columns))
         parts["completion"] = answer.name
+    for mark in [column for column in columns if column.is_marks and column.says(PREFERENCES)][:1]:
+        if "completion" in parts and answer.is_prose and len(columns) > 1:
+            columns.remove(mark)
+            parts["desirable"] = mark.name
     for thought in [column for column in columns if column.says(REASONING) and len(columns) + len(known) > 1][:1]:
         columns.remove(thought)
         parts["reasoning"] = thought.name

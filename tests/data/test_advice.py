@@ -66,6 +66,9 @@ def asked(tokenizer, row):
         ({"id": 1, "note_text": PASSAGE, "dialogue": f"A: {PASSAGE}"}, f"A: {PASSAGE}", PASSAGE),
         ({"original": PASSAGE, "slang": f"{PASSAGE}!", "id": 1}, PASSAGE, f"{PASSAGE}!"),
         ({"question": "Q", "is_impossible": False, "answers": [{"text": "A"}]}, "Q", "A"),
+        ({"question": "Q", "A": "x", "B": 7, "answer": "B"}, "question: Q\nA: x\nB: 7", "B"),
+        ({"transcript": PASSAGE, "notes": f"{PASSAGE}!"}, PASSAGE, f"{PASSAGE}!"),
+        ({"incorrect": f"{PASSAGE}!", "corrected": PASSAGE}, f"{PASSAGE}!", PASSAGE),
         ({"translation": {"de": "D", "en": "E"}}, "D", "E"),
         ({"messages": [*CHAT, user("Q2")], "answer": "A2"}, "Q2", "A2"),
         ({"messages": CHAT, "image": "1.png"}, "Q", "A"),
@@ -124,6 +127,12 @@ def test_marks_under_an_unusual_name_are_never_taken_for_a_preference(keys, writ
     assert [answers(tokenizer, each.train) for each in advised(dataset=path, **keys)] == [["False", "True"], ["True"]]
 
 
+def test_guessed_columns_do_not_hide_a_preference_mark(write, run, advised, tokenizer):
+    path = write([{"customer": "Q", "reply": f"{PASSAGE} {liked}", "liked": liked} for liked in (True, False)])
+    (guessed,) = advised(dataset=path, objective="sft")
+    assert answers(tokenizer, guessed.train) == [f"{PASSAGE} True"]
+
+
 @pytest.mark.parametrize("in_another_file", [False, True])
 @pytest.mark.parametrize(
     ("late", "shown"),
@@ -142,6 +151,11 @@ def test_a_late_column_of_no_importance_is_named(write, run):
     path = write([*pairs(300), {"question": "Q", "answer": "A", "id": 7}])
     for _ in ("prepared", "from the cache"):
         assert run(dataset=path).summary.notes == ['rows.jsonl: read without "id", first seen in rows.jsonl line 301.']
+
+
+def test_a_templates_column_with_no_values_is_named(write, run):
+    notes = run(dataset=write("a,b,answer\nA,,L\n", "t.csv"), prompt_template="{a} {b}").summary.notes
+    assert notes == ['t.csv: the recipe uses "b", which is empty in the first rows.']
 
 
 @pytest.mark.parametrize("key", ["dataset", "eval_dataset"])
