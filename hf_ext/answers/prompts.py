@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 from hf_ext.data.cells import column_of
+from hf_ext.data.conversation import Conversation
 from hf_ext.data.detect import stated_parts
-from hf_ext.data.prompting import Prompting, Request
+from hf_ext.data.prompting import Prompting
 from hf_ext.data.read.row import RowError
 from hf_ext.data.spans import Renderer
 from hf_ext.data.templates import adds_bos, input_separator
@@ -37,16 +38,16 @@ class Prompter:
             return _before_answer(question)
         if not self.is_chat:
             return self._text_ids(question)
-        messages, tools, variables = self._request(question)
-        if not any(message["role"] != "system" for message in messages):
+        asked = self._request(question)
+        if not any(message["role"] != "system" for message in asked.messages):
             raise UserError("There is no question in it.")
         try:
-            text = self._renderer(json.dumps(variables)).prompt(messages, tools)
+            text = self._renderer(json.dumps(asked.template_kwargs)).prompt(asked.messages, asked.tools)
         except RowError as error:
             raise UserError(f"For this model, {error}") from None
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def _request(self, question: str | list | Mapping) -> Request:
+    def _request(self, question: str | list | Mapping) -> Conversation:
         if not isinstance(question, Mapping):
             return self.prompting.request(question if isinstance(question, str) else {"messages": question})
         # Each source may have its own columns or template. The one that uses most of the row goes first.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_ext.data.blocks import call_from, read_blocks, result_text
-from hf_ext.data.cells import as_flag, as_text, decoded, is_blank, opened, plain
+from hf_ext.data.cells import as_flag, as_json, as_text, decoded, is_blank, opened, plain
 from hf_ext.data.read.row import RowError
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and perhaps tool_calls, reasoning_content, ...
@@ -84,6 +84,28 @@ def thinking_aloud(message: Message) -> Message:
     if thought := message.get("reasoning_content", "").strip():
         rest["content"] = f"<think>\n{thought}\n</think>\n\n{message.get('content', '')}"
     return rest
+
+
+def respell_calls(messages: list[Message], new_ids: bool, as_text: bool) -> list[Message]:
+    """Give every message content, and on request Mistral's nine-character ids or the arguments as JSON text."""
+    respelled: list[Message] = []
+    waiting: list[tuple[str | None, str]] = []  # calls without a result yet: the id as written, and the new one
+    for message in messages:
+        message = {"content": "", **message}
+        if "tool_calls" in message:
+            message["tool_calls"] = calls = [{**call} for call in message["tool_calls"]]
+            waiting = [(call.get("id"), f"c{len(respelled):05}{n:03}") for n, call in enumerate(calls)]
+            for call, (_, new) in zip(calls, waiting, strict=True):
+                if new_ids:
+                    call["id"] = new
+                if as_text:
+                    call["function"] = {**call["function"], "arguments": as_json(call["function"]["arguments"])}
+        elif message["role"] == "tool" and new_ids and waiting:
+            answered = next((ids for ids in waiting if ids[0] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(answered)
+            message["tool_call_id"] = answered[1]
+        respelled.append(message)
+    return respelled
 
 
 def conversation_from(messages: list[Message], settled: bool = False, **more: Any) -> Conversation:

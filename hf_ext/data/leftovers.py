@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from hf_ext.data import guess
@@ -29,9 +30,9 @@ class Leftovers:
     head: list[dict[str, Any]]
     _columns: dict[str, guess.Column] = field(default_factory=dict)
     _first: dict[str, dict[str, Any]] = field(default_factory=dict)  # the first row to fill each column
-    _unused: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # for a row's names
 
     def __post_init__(self) -> None:
+        self._unused = lru_cache(MOST_COLUMNS)(self.shape.unused)
         for values in self.head:
             self._add(values)
         parts = {**self.shape.parts_among(self.head), **self.shape.made}
@@ -69,12 +70,8 @@ class Leftovers:
         return [*self.head, *self._first.values()]
 
     def _add(self, values: dict[str, Any]) -> list[str]:
-        if (unused := self._unused.get(names := tuple(values))) is None:
-            unused = self.shape.unused(names)
-            if len(self._unused) < MOST_COLUMNS:
-                self._unused[names] = unused
         changed = []
-        for name in unused:
+        for name in self._unused(tuple(values)):
             if name not in self._columns and len(self._columns) < MOST_COLUMNS:
                 self._columns[name] = guess.Column(name)
             if name in self._columns and self._columns[name].add(values[name]):

@@ -1,10 +1,10 @@
 """How a run's rows became prompts, kept with its model so that generation asks in the same way."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_ext.data.cells import MISSING, Template, column_of, look_up, quoted
-from hf_ext.data.conversation import Conversation, Message
+from hf_ext.data.conversation import Conversation
 from hf_ext.data.detect import PARTS, detect_shape, stated_parts
 from hf_ext.data.read.row import RowError
 from hf_ext.data.shapes import ANSWERS, names_in
@@ -13,14 +13,6 @@ from hf_ext.system.errors import UserError
 
 SYSTEM = "messages"  # stands for the system prompt among a template's variables, none of which has this name
 _UNASKED = "\0"  # the column of the answer that is yet to be generated
-
-
-class Request(NamedTuple):
-    """For `apply_chat_template(messages, tools=tools, add_generation_prompt=True, **template_kwargs)`."""
-
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None
-    template_kwargs: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +35,7 @@ class Prompting:
         how = stated_parts(self._source).get("prompt")
         return list(dict.fromkeys(names_in(how))) if isinstance(how, Template | list) else []
 
-    def request(self, given: str | dict[str, Any]) -> Request:
+    def request(self, given: str | dict[str, Any]) -> Conversation:
         """From a text, a value for each field, or a row like the training rows, whose last answer is left off.
 
         A text fills the field if there is just one, and otherwise is the user's message as it stands.
@@ -60,7 +52,7 @@ class Prompting:
             messages = messages[:-1]
         if not messages:
             raise UserError("The row has no question in it.")
-        return Request(messages, row.tools, row.template_kwargs)
+        return replace(row, messages=messages, answers=[])
 
     @property
     def _source(self) -> Source:

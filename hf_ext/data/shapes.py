@@ -168,15 +168,11 @@ def names_in(how: str | list[str] | Template) -> list[str]:
 
 def _history(value: Any) -> list[Message]:
     history = decoded(value or [], "the history")
-    if is_chat(history):
-        return messages_from(history)
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise RowError("the history must be a list of [question, answer] pairs.")
-    return [
-        {"role": role, "content": as_text(text, "the history")}
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    if not is_chat(history):
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise RowError("the history must be a list of [question, answer] pairs.")
+        history = [{"question": question, "answer": answer} for question, answer in history]
+    return messages_from(history)
 
 
 def _template_kwargs(value: Any) -> dict[str, Any]:

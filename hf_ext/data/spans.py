@@ -16,7 +16,8 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, chain, pairwise, product
 from typing import Any, NamedTuple
 
-from hf_ext.data.conversation import Conversation, Message, thinking_aloud
+from hf_ext.data.cells import as_json
+from hf_ext.data.conversation import Conversation, Message, respell_calls, thinking_aloud
 from hf_ext.data.markers import MARKER, Marked
 from hf_ext.data.read.row import RowError
 from hf_ext.system.errors import UserError
@@ -61,8 +62,11 @@ class Renderer:
             ) from None
 
     def render(self, conversation: Conversation) -> Rendered:
-        own = self._switched(any(map(_has_reasoning, conversation.messages))) if self._switches else self
-        return own._render(conversation)
+        if not self._switches:
+            return self._render(conversation)
+        answers = (message for message in conversation.messages if message["role"] == "assistant")
+        thinks = any(m.get("reasoning_content") or "</think>" in m.get("content", "") for m in answers)
+        return self._switched(thinks)._render(conversation)
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
         """What generation is given, with the earlier turns written as in training."""
@@ -169,7 +173,7 @@ class Renderer:
             return messages, self._apply(messages, tools, prompt)
         except RowError as error:
             for spelling in range(3) if any("tool_calls" in message for message in messages) else ():
-                respelled = _respell_calls(messages, new_ids=spelling == 1, as_text=spelling == 2)
+                respelled = respell_calls(messages, new_ids=spelling == 1, as_text=spelling == 2)
                 with suppress(RowError):
                     return respelled, self._apply(respelled, tools, prompt)
             raise error
@@ -203,7 +207,11 @@ class Renderer:
             prompt = self._apply(before, tools, prompt=True)
             given, there = (MARKER.split(prompt)[-1], text[start:]) if thinned else (MARKER.sub("", prompt), text)
             if not there.startswith(given):
-                raise _other_prompt(len(before), given, there[: len(there) - len(text) + end])
+                trained, same = there[: len(there) - len(text) + end], len(_shared_start(given, there))
+                raise RowError(
+                    f"the chat template cannot put message {len(before) + 1} after the prompt that generation gets: "
+                    f"where that has {as_json(given[same:][:40])}, training would have {as_json(trained[same:][:40])}."
+                )
             if prompt == self._apply(before, tools):  # No generation prompt: the header is all before a plain answer.
                 prompt = self._apply([*before, {"role": "assistant", "content": PROBE}], tools)
                 prompt = prompt.partition(PROBE)[0]
@@ -216,7 +224,7 @@ class Renderer:
         """The first end-of-turn token after an answer's last marker, other than those in a call's arguments."""
         calls = message.get("tool_calls")
         ends = self._call_ends if calls else self.ends
-        arguments = json.dumps(calls[-1]["function"]["arguments"], ensure_ascii=False, default=str) if calls else ""
+        arguments = as_json(calls[-1]["function"]["arguments"]) if calls else ""
         matches = [match for match in self.tag.finditer(text, start, limit) if match[0] in ends]
         if matches := matches[sum(map(arguments.count, ends)) :]:
             return matches[0].end(), matches[0][0]
@@ -282,15 +290,6 @@ def _left_out(messages: list[Message], index: int, part: str) -> RowError:
     return RowError(f"the chat template cannot show the {part} of message {index + 1} ({role}).")
 
 
-def _other_prompt(index: int, generated: str, trained: str) -> RowError:
-    same = len(_shared_start(generated, trained))
-    given, instead = (json.dumps(text[same : same + 40], ensure_ascii=False) for text in (generated, trained))
-    return RowError(
-        f"the chat template cannot put message {index + 1} after the prompt that generation gets: "
-        f"where that has {given}, training would have {instead}."
-    )
-
-
 def _partly(text: str, start: int, end: int, content: str, stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """The spans of some stretches of an answer's content, and of its end of turn."""
     if (first := text.rfind(content.strip(), start, end)) < 0:
@@ -307,36 +306,7 @@ def _is_plain(message: Message) -> bool:
     return len(message) == 2 and "content" in message and "</think>" not in message["content"]
 
 
-def _has_reasoning(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(
-        message.get("reasoning_content") or "</think>" in message.get("content", "")
-    )
-
-
 def _shared_start(one: str, other: str) -> str:
     """The common prefix, short of any tag in which the two part ways."""
     shared = os.path.commonprefix([one, other])
     return shared if shared in (one, other) else re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
-
-
-def _respell_calls(messages: list[Message], new_ids: bool, as_text: bool) -> list[Message]:
-    """Give every message content, and on request Mistral's nine-character ids or the arguments as JSON text."""
-    respelled: list[Message] = []
-    waiting: list[tuple[str | None, str]] = []  # calls without a result yet: the id as written, and the new one
-    for message in messages:
-        message = {"content": "", **message}
-        if "tool_calls" in message:
-            message["tool_calls"] = calls = [{**call} for call in message["tool_calls"]]
-            waiting = [(call.get("id"), f"c{len(respelled):05}{n:03}") for n, call in enumerate(calls)]
-            for call, (_, new) in zip(calls, waiting, strict=True):
-                if new_ids:
-                    call["id"] = new
-                if as_text:
-                    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-                    call["function"] = {**call["function"], "arguments": arguments}
-        elif message["role"] == "tool" and new_ids and waiting:
-            answered = next((ids for ids in waiting if ids[0] == message.get("tool_call_id")), waiting[0])
-            waiting.remove(answered)
-            message["tool_call_id"] = answered[1]
-        respelled.append(message)
-    return respelled

@@ -177,5 +177,5 @@ def test_a_save_to_disk_folder_is_read_without_its_leftovers(prepare, tokenizer,
 def test_a_card_that_cannot_be_read_is_named(card, write, prepare, tmp_path):
     write(pairs(1), "set/rows.jsonl")
     write(card, "set/README.md")
-    with pytest.raises(UserError, match="README.md must be UTF-8, with valid YAML"):
+    with pytest.raises(UserError, match="README.md is no valid data set card"):
         prepare(str(tmp_path / "set"))

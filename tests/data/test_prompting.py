@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from operator import attrgetter
 
 import pytest
 
@@ -32,7 +33,7 @@ def test_a_row_is_asked_as_it_was_trained_with_or_without_its_answer(row, answer
     example = prepared.train[0]
     untrained = example["input_ids"][: [label != -100 for label in example["labels"]].index(True)]
     for given in (row, {name: value for name, value in row.items() if name != answer}):
-        messages, tools, kwargs = prompting.request(given)
+        messages, tools, kwargs = attrgetter("messages", "tools", "template_kwargs")(prompting.request(given))
         asked = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, **kwargs)
         assert asked["input_ids"] == untrained
 

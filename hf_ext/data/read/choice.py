@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 
-from hf_ext.data.read.dataset_card import Config, read_configs, resolve
+from hf_ext.data.read.dataset_card import read_config, resolve
 from hf_ext.data.read.formats import DOCUMENTS, KINDS, kind_of
 from hf_ext.data.read.row import source_with
 from hf_ext.data.read.split_names import splits_by_name
@@ -47,15 +47,13 @@ class Choice:
 
     def take_split(self, card: Path | None, for_eval: bool) -> None:
         """The files of one configuration and split, by the data set's card or else by their names."""
-        source, config = self.source, None
-        if card and (configs := read_configs(card)):
-            config = self._config(configs)
+        source = self.source
+        config = read_config(card, source) if card else None
+        if card and config:
             patterns = config.splits[self._split(list(config.splits), for_eval)] if config.splits else ["**"]
             found = resolve(card, config.folder, patterns, self.names) if self.names else set()
             if not found:
-                raise UserError(
-                    f"{source.path} has no files for the split: none matches {', '.join(patterns)} of its card."
-                )
+                raise UserError(f"{source.path} has no files for the split: none matches {patterns} of its card.")
             self.names = [name for name in self.names if name != card.name]
             self.leave("as its card says", lambda name: name not in found)
         else:
@@ -95,13 +93,6 @@ class Choice:
             self.leave("as Markdown among files of rows", lambda name: kind_of(name) == "markdown")
         if not self.names:
             raise UserError(" ".join([f"{self.source.path} holds no data files ({FORMATS}).", *self.notes(5)]))
-
-    def _config(self, configs: dict[str, Config]) -> Config:
-        marked = [name for name, config in configs.items() if config.default or len(configs) == 1]
-        name = self.source.name or next(iter(marked), "default")
-        if name not in configs:
-            raise UserError(f'{self.source.path}: set "name" to one of its configurations: {", ".join(configs)}.')
-        return configs[name]
 
     def _split(self, splits: list[str], for_eval: bool) -> str:
         source = self.source

@@ -4,11 +4,11 @@
 """
 
 import re
-import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import IO
+from typing import IO, Any
+from zipfile import BadZipFile
 
 import pyarrow as pa
 from python_calamine import CalamineError
@@ -31,16 +31,7 @@ KINDS = {
     ".arrow": "arrow",
 }
 DOCUMENTS = ("text", "markdown")
-DAMAGE = (
-    pa.ArrowException,
-    OSError,
-    zlib.error,
-    EOFError,
-    OverflowError,
-    UnicodeError,
-    zipfile.BadZipFile,
-    CalamineError,
-)
+DAMAGE = (OSError, EOFError, OverflowError, UnicodeError, zlib.error, BadZipFile, pa.ArrowException, CalamineError)
 
 
 def kind_of(name: str) -> str | None:
@@ -48,36 +39,30 @@ def kind_of(name: str) -> str | None:
 
 
 def read_rows(source: OpenFile, is_header: IsHeader, notes: list[str]) -> Iterator[Row]:
-    rows = _rows(source, is_header, notes)
+    kind = kind_of(source.name)
+    file: Any
     try:
-        if (first := next(rows, None)) is None:
-            raise source.error(1, "the file has no rows.")
-        yield first
-        yield from rows
+        kind = _kind_of_text(source, is_header) if kind == "text" else kind
+        with source.decoded() if kind in ("json", "table", *DOCUMENTS) else source.open() as file:
+            match kind:
+                case "json":
+                    rows = json_rows(source, file)
+                case "table":
+                    rows = table_rows(source, file, is_header, notes)
+                case "workbook":
+                    rows = workbook_rows(source, file, is_header, notes)
+                case "parquet" | "arrow":
+                    rows = arrow_rows(source, file, parquet=kind == "parquet")
+                case _:
+                    rows = _text_rows(source, file)
+            if (first := next(rows, None)) is None:
+                raise source.error(1, "the file has no rows.")
+            yield first
+            yield from rows
     except DAMAGE as error:
         raise UserError(
             f"{source.name}: the file is unreadable, damaged, or not what its name says ({error})."
         ) from None
-
-
-def _rows(source: OpenFile, is_header: IsHeader, notes: list[str]) -> Iterator[Row]:
-    kind = kind_of(source.name)
-    match _kind_of_text(source, is_header) if kind == "text" else kind:
-        case "json":
-            with source.decoded() as text:
-                yield from json_rows(source, text)
-        case "table":
-            with source.decoded() as text:
-                yield from table_rows(source, text, is_header, notes)
-        case "text" | "markdown":
-            with source.decoded() as text:
-                yield from _text_rows(source, text)
-        case "workbook":
-            with source.open() as file:
-                yield from workbook_rows(source, file, is_header, notes)
-        case _:
-            with source.open() as file:
-                yield from arrow_rows(source, file, parquet=kind == "parquet")
 
 
 def _kind_of_text(source: OpenFile, is_header: IsHeader) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import httpx2
 import psutil
@@ -15,6 +15,7 @@ from filelock import FileLock
 from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 
+from hf_ext.data.read.row import Guarded
 from hf_ext.system.atomic import write_text
 from hf_ext.system.console import say
 from hf_ext.system.digest import key_of
@@ -58,28 +59,10 @@ class HubRepo:
             return Path(_ask(lambda: fetch(self.repo_id, name), self.repo_id))
 
     def stream(self, name: str) -> IO[bytes]:
-        """Read by range requests; nothing is written to disk."""
+        """Read by range requests, each tried again if it fails; nothing is written to disk."""
         path = f"datasets/{self.repo_id}@{self.commit}/{name}"
         file = _ask(lambda: HfFileSystem().open(path, "rb"), self.repo_id)
-        return io.BufferedReader(_Retrying(file, self.repo_id))
-
-
-class _Retrying(io.RawIOBase):
-    """A remote file in which a failed read is tried again from the same place."""
-
-    def __init__(self, file: Any, repo_id: str) -> None:
-        self.file, self.repo_id = file, repo_id
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self.file.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        return _ask(lambda: self.file.readinto(buffer), self.repo_id)
+        return io.BufferedReader(Guarded(file, partial(_ask, repo_id=self.repo_id)))
 
 
 def _listing(repo_id: str, revision: str | None) -> tuple[str | None, dict[str, str]]:

@@ -5,12 +5,14 @@ import io
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import xxhash
 from fsspec.utils import glob_translate
 
+from hf_ext.data.read.row import Guarded
 from hf_ext.system.errors import UserError
 
 
@@ -55,9 +57,18 @@ class LocalFile:
 
     def open(self) -> IO[bytes]:
         try:
-            return io.BufferedReader(_Watched(self, io.FileIO(self.path)))
+            file = io.FileIO(self.path)
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+        def watched(read: Callable[[], int]) -> int:
+            """A write moves the file's times before its bytes, so a look after each read lets no new byte through."""
+            count = read()
+            if _stamp(os.fstat(file.fileno())) != self.stamp:
+                raise UserError(f"{self.path} changed while it was being read. Run again once nothing writes to it.")
+            return count
+
+        return io.BufferedReader(Guarded(file, watched))
 
     def digest(self, streaming: bool) -> str:
         """A hash of the content; for a stream, which may take hours to read, of its size and its two ends."""
@@ -69,31 +80,6 @@ class LocalFile:
                 if streaming:
                     file.seek(max(file.tell(), size - (1 << 20)))
         return digest.hexdigest()
-
-
-class _Watched(io.RawIOBase):
-    """A write moves the file's times before its bytes, so a look after each read lets no new byte through."""
-
-    def __init__(self, found: LocalFile, file: io.FileIO) -> None:
-        self.found, self.file = found, file
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self.file.seek(offset, whence)
-
-    def close(self) -> None:
-        self.file.close()
-        super().close()
-
-    def readinto(self, buffer: Any) -> Any:
-        count = self.file.readinto(buffer)
-        if _stamp(os.fstat(self.file.fileno())) != self.found.stamp:
-            raise UserError(f"{self.found.path} changed while it was being read. Run again once nothing writes to it.")
-        return count
 
 
 def _stamp(stat: os.stat_result) -> tuple[int, int, int]:

@@ -1,9 +1,9 @@
 """A row as it was read, and the file that it came from."""
 
-import codecs
 import gzip
 import io
 import json
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE, BOM_UTF32_LE
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ from hf_ext.system.errors import UserError
 
 MAX_ROW_CHARS = 16_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it."
-BOMS = {"utf-8-sig": codecs.BOM_UTF8, "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+BOMS = {"utf-8-sig": BOM_UTF8, "utf-32": (BOM_UTF32_LE, BOM_UTF32_BE), "utf-16": (BOM_UTF16_LE, BOM_UTF16_BE)}
 
 
 class RowError(Exception):
@@ -28,6 +28,28 @@ class Row(NamedTuple):
     values: dict[str, Any]
     size: int  # roughly, in characters
     piece: tuple[bool, bool] | None = None  # of a text file: whether it is the first piece, and the last
+
+
+class Guarded(io.RawIOBase):
+    """A file whose every read is made by `guard`, which may check it or try it again."""
+
+    def __init__(self, file: Any, guard: Callable[[Callable[[], int]], int]) -> None:
+        self.file, self.guard = file, guard
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(offset, whence)
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int:
+        return self.guard(lambda: self.file.readinto(buffer))
 
 
 @dataclass
@@ -49,8 +71,6 @@ class OpenFile:
                 file = io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
             start = file.peek(4)
             encoding = next((name for name, bom in BOMS.items() if start.startswith(bom)), self.source.encoding)
-            if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-                encoding = "utf-32"
             if not encoding and b"\0" in start[:2]:  # UTF-16 of Latin letters is valid UTF-8.
                 raise self.undecodable(1, "utf-16-le" if start[0] else "utf-16-be")
             # Bad bytes pass as surrogates, for `checked` to find: a decoding error would not know its line.

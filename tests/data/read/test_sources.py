@@ -19,14 +19,15 @@ from tests.data.rows import answers, assistant, pairs, user
 @pytest.mark.parametrize(
     ("configs", "message"),
     [
-        ([{"data_files": "a.jsonl"}], 'has no "config_name"'),
-        ("a.jsonl", '"configs" must be a list'),
-        (["default"], '"configs" must be a list'),
-        ({"config_name": "x"}, '"configs" must be a list'),
-        ([{"config_name": "x", "data_dir": 2024}], '"data_dir" must be'),
+        ([{"data_files": "a.jsonl"}], "config_name"),
+        ("a.jsonl", "configs to be a list"),
+        (["default"], "config_name"),
+        ([7], "no valid data set card"),
+        ({"config_name": "x"}, "configs to be a list"),
+        ([{"config_name": "x", "data_dir": 2024}], "has no files for the split"),
         ([{"config_name": "x", "data_dir": "elsewhere"}], "has no files for the split"),
         *[
-            ([{"config_name": "x", "data_files": files}], '"data_files" must be')
+            ([{"config_name": "x", "data_files": files}], "Expected data_files")
             for files in (7, {"train": "a.jsonl"}, [{"split": "train"}], [{"path": "a.jsonl"}], ["a.jsonl", None])
         ],
     ],
