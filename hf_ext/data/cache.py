@@ -25,7 +25,8 @@ from hf_ext.system.errors import UserError
 
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
 _HASHES = ("key", "mark", "prompt_key", "context_key", "answer_key")
-ROW = np.dtype([("length", "i4"), ("examples", "i4"), ("cut", "?"), *((name, "u8") for name in _HASHES)])
+_COPIED = {"length": "i4", "cut": "?", "asked": "i4", "answered": "i4", **dict.fromkeys(_HASHES, "u8")}
+ROW = np.dtype([("examples", "i4"), *_COPIED.items()])
 EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
 PLACES_SHOWN = 5
 DAYS_KEPT = 30  # since an entry's last use
@@ -126,8 +127,8 @@ def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, n
     specials: set[int] = set()
     with pa.ipc.new_stream(sink, SCHEMA) as writer:
         for chunk in fill(findings.notes):
-            hashes = attrgetter(*_HASHES)
-            rows.append(np.array([(row.length, len(row.examples), row.cut, *hashes(row)) for row in chunk], ROW))
+            copied = attrgetter(*_COPIED)
+            rows.append(np.array([(len(row.examples), *copied(row)) for row in chunk], ROW))
             findings.dropped_at += [row.place for row in chunk if not row.examples]
             del findings.dropped_at[PLACES_SHOWN:]
             findings.reasoning_removed += sum(row.reasoning_removed for row in chunk)

@@ -38,6 +38,8 @@ class Encoded(NamedTuple):
     context_key: int = 0  # like `key`, of what precedes a conversation's last answer; 0 if that is its first
     answer_key: int = 0  # like `key`, of a conversation's last answer
     opening: tuple[str, str] | None = None  # a conversation's system prompt, and its template's variables as JSON
+    asked: int = 0  # where a conversation's last trained answer starts, in tokens; 0 unless all of it is there
+    answered: int = 0  # where it ends
 
 
 @dataclass
@@ -89,8 +91,10 @@ class Encoder:
                     windows = self._windows(row, key, next(encodings).ids)
                     encoded += [window._replace(mark=window.key if row.piece else mark) for window in windows]
                 else:
-                    whole = self._cut(row, key, *self._mask(item, next(encodings)))
-                    found = self._traits(parsed, item)
+                    text = next(encodings)
+                    answers = list(self.words.overlapping(text, item.spans))
+                    whole = self._cut(row, key, *self._mask(answers, text))
+                    found = self._traits(parsed, item, answers[-1] if answers else None)
                     encoded.append(whole._replace(mark=mark, **found))
         except UnknownKey as error:
             raise UserError(f"{row.place}: {error} To go without it, add to the recipe:\n  {shape.as_line}") from None
@@ -131,16 +135,20 @@ class Encoder:
             self._check_sanitized(item)
         return self._content_key(item.messages, item.tools), rendered
 
-    def _traits(self, conversation: Any, rendered: Rendered) -> dict[str, Any]:
+    def _traits(self, conversation: Any, rendered: Rendered, last: slice | None) -> dict[str, Any]:
         messages = conversation.messages
+        if not last or last.stop > self.max_length or conversation.answers[-1] in conversation.stretches:
+            last = slice(0, 0)
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"] or [len(messages)]
         return {
             "stops": rendered.stops,
             "reasoning_removed": rendered.reasoning_removed,
             "prompt_key": self._content_key(messages[: answers[0]]),
             "context_key": self._content_key(messages[: answers[-1]]) if len(answers) > 1 else 0,
-            "answer_key": self._content_key(messages[answers[-1] :][:1]),
+            "answer_key": self._content_key(list(map(_without_reasoning, messages[answers[-1] :][:1]))),
             "opening": (messages[0]["content"] if messages[0]["role"] == "system" else "", rendered.variables),
+            "asked": last.start,
+            "answered": last.stop,
         }
 
     def _content_key(self, messages: list[Message], tools: Tools = None) -> int:
@@ -159,11 +167,11 @@ class Encoder:
         if token := next((token for token in self.tokenizer.all_special_tokens if token in content), None):
             raise RowError(f"a message holds {token}, which this tokenizer does not allow in text. Remove it.")
 
-    def _mask(self, rendered: Rendered, text: Text) -> tuple[np.ndarray, np.ndarray]:
+    def _mask(self, answers: list[slice], text: Text) -> tuple[np.ndarray, np.ndarray]:
         if self.train_on == "all":
             return text.ids, text.ids
         labels = np.full(len(text.ids), -100, dtype=np.int32)
-        for tokens in self.words.overlapping(text, rendered.spans):
+        for tokens in answers:
             labels[tokens] = text.ids[tokens]
         return text.ids, labels
 
@@ -190,6 +198,10 @@ class Encoder:
 
 def _key(content: bytes) -> int:
     return xxhash.xxh3_64_intdigest(content) or 1
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {**message, "content": message.get("content", "").rpartition("</think>")[2]}
 
 
 def _mark(item: Conversation | Tokenized | str) -> int:

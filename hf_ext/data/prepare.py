@@ -16,6 +16,7 @@ from hf_ext.data.cache import cache_root, cached_tokens, code_version, tokens_in
 from hf_ext.data.encode import Encoded, Encoder
 from hf_ext.data.feed import Feed
 from hf_ext.data.prompting import in_common
+from hf_ext.data.questions import Questions
 from hf_ext.data.read.choice import shown_name
 from hf_ext.data.read.sources import find_files
 from hf_ext.data.selection import Epochs, Selection, check_enough_left, select, summarize
@@ -38,6 +39,7 @@ class PreparedData:
     train: Any  # a datasets.Dataset in source order; with `streaming`, a Stream: iterable, without a length
     epochs: Epochs | None  # gives `train` for epoch 0, and the examples of each later one; None for a stream
     eval: dict[str, Any]  # a datasets.Dataset for each source's name; empty when nothing is held out
+    questions: Questions  # of `eval`; with `to_score`, of `train`
     fingerprint: str  # changes when the data, the tokenizer or a setting changes the examples
     summary: DataSummary
     stop_token_ids: list[int]  # the tokens that end a trained answer
@@ -94,6 +96,8 @@ def prepare_data(
     if shared := [part.tokens.findings.shared for part in training if part.tokens.findings.shared is not None]:
         first = next(part.feed for part in training if part.feed.shape.is_chat)
         summary = replace(summary, prompting=first.prompting(reduce(in_common, shared), encoder.separator))
+    trained = Questions(training, [np.unique(part.train_rows) for part in training], tokenizer)
+    summary = replace(summary, labels=trained.labels())
     fingerprint = _fingerprint(parts, [[file.identity for file in feed.files] for feed in feeds], data, settings)
     recorded = [f"{key:x}" for key in held_out.keys.tolist()]
     summary = replace(summary, held_out=recorded, began_in_format_1=bool(earlier and earlier.keeps_format1_order))
@@ -116,6 +120,7 @@ def prepare_data(
         train=train,
         epochs=epochs,
         eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
+        questions=trained if to_score else Questions(parts, [part.eval_rows for part in parts], tokenizer),
         fingerprint=fingerprint,
         summary=summary,
         stop_token_ids=sorted(stop for stop in stops if stop is not None),

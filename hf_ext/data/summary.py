@@ -48,6 +48,7 @@ class DataSummary:
     lengths: Lengths
     eval_overlap: int  # rows of an explicit eval_dataset that are training rows too
     prompting: Prompting | None = None  # None when no training row is a conversation, and in format 1
+    labels: list[str] | None = None  # the distinct training answers, the commonest first, if they are labels
     held_out: list[str] = field(default_factory=list)  # a hash of the content of each row held out of `dataset`
     began_in_format_1: bool = False  # so it keeps the order of its rows, as format1.py describes
     stream_head: str | None = None  # a hash of the settings and of the rows that were read at the start
