@@ -7,6 +7,7 @@ import sys
 import textwrap
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from hf_ext.outputs.folder import OutputFolder, run_folder
@@ -73,6 +74,7 @@ def _run_with_libraries(command: str, options: dict) -> None:
         "eval": ("commands.evaluate", "evaluate"),
         "chat": ("commands.chat", "chat"),
         "merge": ("export.merge", "lock_and_merge"),
+        "export": ("export.gguf", "export"),
         "push": ("export.push", "push"),
     }[command]
     if "moved_base" in options:
@@ -139,6 +141,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("merge", "merge a run's adapter into a 16-bit model", folder=True)
     add("--merge_base", dest="base", choices=["dequantized", "original"], help="QLoRA's base (default: the recipe's)")
+
+    add = command("export", "write a run's model as GGUF, for llama.cpp or Ollama", folder=True)
+    add("--to", required=True, choices=["gguf", "ollama"], help="ollama also registers the model with your Ollama")
+    add("--quantize", type=str.lower, choices=["q8_0", "q4_k_m", "q4_k_s"], help="default: 16 bits")
+    add("--llama_cpp", metavar="DIR", type=lambda text: Path(text).expanduser(), help="a clone, for its converter")
+    add("--name", help="the model's name in Ollama (default: the folder's)")
 
     add = command("push", "upload a run's model to the Hub")
     add("output_dir", metavar="OUTPUT_DIR", help="a finished run's folder, or a model's")

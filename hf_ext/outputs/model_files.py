@@ -3,6 +3,7 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
+GGUF = "gguf"  # the folder of a run that `hf-ext export` writes
 WEIGHT_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
     *("adapter_model.safetensors", "adapter_config.json"),

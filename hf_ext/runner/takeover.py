@@ -9,6 +9,7 @@ from pathlib import Path
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, data_paths
+from hf_ext.outputs.model_files import GGUF
 from hf_ext.recipe import Recipe
 from hf_ext.system.errors import UserError
 
@@ -28,7 +29,7 @@ def refuse_to_discard_inputs(folder: OutputFolder, recipe: Recipe) -> None:
 def discard_all_but_models(folder: OutputFolder) -> None:
     earlier = folder.read_run()
     folder.write_run(replace(earlier, trained=False, extending=False, merged_with=None, overwriting=False))
-    for model in (folder.final, folder.merged):
+    for model in (folder.final, folder.merged, folder.path / GGUF):
         owned.mark_replaced(model, earlier.run_id)
     for checkpoint in list_checkpoints(folder.path):
         checkpoint.discard()
@@ -46,9 +47,11 @@ def discard_events(folder: OutputFolder, run_id: str) -> None:
 
 
 def set_earlier_merge_aside(folder: OutputFolder) -> None:
-    """Once a new final/ is whole, a model in merged/ is of an earlier one, whoever made it."""
-    if owned.holds_model(folder.merged):
-        owned.move_aside(folder.merged, folder.merged.name, owned.read_listing(folder.merged).get("of_replaced_run"))
+    """Once a new final/ is whole, a model in merged/ or gguf/ is of an earlier one, whoever made it."""
+    for model in (folder.merged, folder.path / GGUF):
+        owned.settle(model)
+        if owned.holds_model(model) or any(model.glob("*.gguf")):
+            owned.move_aside(model, model.name, owned.read_listing(model).get("of_replaced_run"))
 
 
 def is_inside(path: str | Path, folder: str | Path) -> bool:
