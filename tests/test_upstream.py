@@ -25,7 +25,7 @@ PRIVATE = {
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
         _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
-        config._experts_implementation_internal
+        config._experts_implementation_internal _has_unfinished_sequences _update_model_kwargs_for_generation
         generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats""",
     "torch": """_dynamo.mark_dynamic _inductor Tensor._base _softmax_backward_data ops.aten._flash_attention_forward
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention

@@ -1,18 +1,26 @@
-"""Token ids in, the model's answer out. Chat, predictions and the report all generate here."""
+"""Token ids in, the model's answer out. Chat, predictions, scores and the report all generate here."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import DynamicCache, GenerationMixin, StopStringCriteria
+
+from hf_ext.answers.batches import Batches
+from hf_ext.answers.folding import folded
+from hf_ext.model.pretrained import context_length
+from hf_ext.step.memory.budget import spare_bytes
 
 
 @dataclass(frozen=True)
 class Answer:
     ids: list[int]  # without the token that ended it
-    cut: bool  # by the limit, before the model ended it
+    cut: bool  # by the limit or the end of the context, before the model ended it
+    log_probability: float = field(default=0.0, compare=False)  # the model's, of these tokens and the one that ended it
 
 
 def generate(
@@ -23,29 +31,121 @@ def generate(
     stops: Sequence[int] = (),
     pad: int | None = None,
     temperature: float = 0.0,
-    **options: Any,
+    synced_gpus: bool = False,
+    max_memory_MB: int | None = None,
+    tokenizer: Any = None,
+    streamer: Any = None,
+    on_answer: Callable[[int, Answer], None] = lambda index, answer: None,
 ) -> list[Answer]:
-    """Answer the prompts as one batch, greedily unless there is a `temperature`.
+    """Answer each prompt as transformers would answer it alone: greedily, unless there is a `temperature`.
 
-    `stops` default to the model's own. `options` go to transformers' `generate`.
+    `stops` default to the model's own, and its stop strings need the `tokenizer`. With `synced_gpus` every rank of a
+    sharded model calls this, each with any prompts. A `streamer` takes one prompt. To sample several answers, repeat
+    the prompt.
     """
-    stops = list(stops) or [
-        stop for stop in np.ravel(model.generation_config.eos_token_id).tolist() if stop is not None
-    ]
-    width, pad = max(map(len, prompts)), pad or 0
-    output = model.generate(
-        input_ids=torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=model.device),
-        attention_mask=torch.tensor(
-            [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=model.device
-        ),
-        max_new_tokens=limit,
-        do_sample=temperature > 0,
-        temperature=temperature or None,
-        num_beams=1,
-        use_cache=True,
-        eos_token_id=stops or None,
-        pad_token_id=pad,
-        **options,
-    )
-    answers = [list(takewhile(lambda token: token not in stops, row)) for row in output[:, width:].tolist()]
-    return [Answer(ids, cut=len(ids) == limit) for ids in answers]
+    config, answers = model.generation_config, {}
+    stops = list(stops) or [stop for stop in np.ravel(config.eos_token_id).tolist() if stop is not None]
+    ends = StopStringCriteria(tokenizer, config.stop_strings) if tokenizer and config.stop_strings else None
+    settings: dict[str, Any] = {"max_new_tokens": limit, "eos_token_id": stops or None, "pad_token_id": pad or 0}
+    settings |= {"do_sample": temperature > 0, "temperature": temperature or None, "num_return_sequences": 1}
+    settings |= {"num_beams": 1, "use_cache": True, "cache_implementation": None, "stop_strings": None}
+
+    def answer_all(inner: Any, *_: Any, **__: Any) -> None:
+        decoder = _Decoder(inner, settings, synced_gpus, ends, streamer)
+        batches = Batches(inner, prompts, limit, decoder.cache_of)
+        for batch in batches.within(spare_bytes(inner.device, max_memory_MB)):
+            for row, answer in decoder.answer([prompts[index] for index in batch], batches):
+                answers[batch[row]] = answer
+                on_answer(batch[row], answer)
+        decoder.wait_for_ranks()
+
+    # PEFT and FSDP make a model ready in its `generate`, so all batches run inside one call of that.
+    with nullcontext() if synced_gpus else folded(model, max_memory_MB):
+        model.generate(input_ids=torch.tensor([[0]], device=model.device), custom_generate=answer_all, **settings)
+    return [answers[index] for index in range(len(prompts))]
+
+
+@dataclass
+class _Decoder:
+    """transformers' loop keeps every row until the last has ended. This one drops each as it ends."""
+
+    model: Any
+    settings: dict[str, Any]
+    synced: bool
+    ends: Any
+    streamer: Any
+
+    def answer(self, prompts: list[list[int]], batches: Batches) -> Iterator[tuple[int, Answer]]:
+        """Yields each row's number and its answer."""
+        ids, _, inputs = self._prepared(prompts)
+        unread = ids.shape[1] - batches.fill(inputs.get("cache"), prompts)
+        # Each row has its own, such as a repetition penalty, since a batch's would count the padding.
+        rules = [self._prepared([prompt])[1] for prompt in prompts] if self._prepared(prompts[:1])[1] else []
+        context, stops = context_length(self.model.config) or sys.maxsize, self.settings["eos_token_id"] or []
+        rows, width, totals = list(range(len(prompts))), ids.shape[1], torch.zeros(len(ids), device=ids.device)
+        running = set(rows)
+        if self.streamer:
+            self.streamer.put(ids.cpu())
+        while running:
+            logits = self._forward(ids, unread, inputs, first=ids.shape[1] == width)
+            scores, unread = logits, 1
+            if rules:
+                own = [ids[at, None, width - len(prompts[row]) :] for at, row in enumerate(rows)]
+                scores = torch.cat([rules[row](own[at], logits[at, None].clone()) for at, row in enumerate(rows)])
+            sample = self.settings["do_sample"]
+            tokens = scores.softmax(-1).multinomial(1) if sample else scores.max(-1, keepdim=True).indices
+            totals += logits.log_softmax(-1).gather(1, tokens)[:, 0]
+            ids = torch.cat([ids, tokens], 1)
+            if self.streamer:
+                self.streamer.put(tokens[0].cpu())
+            count = ids.shape[1] - width
+            ended = self.ends(ids, None).tolist() if self.ends else [False] * len(rows)
+            for at, (row, token) in enumerate(zip(rows, tokens[:, 0].tolist(), strict=True)):
+                stopped = token in stops
+                full = count >= min(self.settings["max_new_tokens"], context - len(prompts[row]))
+                if row in running and (stopped or ended[at] or full):
+                    running.remove(row)
+                    written = ids[at, width : width + count - stopped].tolist()
+                    yield row, Answer(written, not (stopped or ended[at]), totals[at].item())
+            if 0 < len(running) < len(rows) and type(inputs.get("cache")) is DynamicCache:
+                kept = torch.tensor([at for at, row in enumerate(rows) if row in running], device=ids.device)
+                rows, ids, totals = sorted(running), ids[kept], totals[kept]
+                inputs["cache"].reorder_cache(kept)
+                for name in ("attention_mask", "position_ids"):  # [..., rows, tokens]
+                    if inputs.get(name) is not None:
+                        inputs[name] = inputs[name].index_select(-2, kept)
+        if self.streamer:
+            self.streamer.end()
+
+    def cache_of(self, prompt: list[int]) -> Any:
+        ids, _, inputs = self._prepared([prompt])
+        self._forward(ids, len(prompt), inputs, first=True)
+        return inputs.get("cache")
+
+    def wait_for_ranks(self) -> None:
+        """A rank that has no more to answer must still lend its shards to each pass of the others."""
+        while self.model._has_unfinished_sequences(True, self.synced, self.model.device):
+            self.model(input_ids=torch.tensor([[0]], device=self.model.device), use_cache=False)
+
+    def _prepared(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any, dict[str, Any]]:
+        """What transformers would hand its own loop: the padded ids, the logits processors and the other inputs."""
+
+        def handed(_: Any, ids: torch.Tensor, **inputs: Any) -> Any:
+            del inputs["stopping_criteria"], inputs["generation_config"]
+            return ids, inputs.pop("logits_processor"), inputs
+
+        width, pad = max(map(len, prompts)), self.settings["pad_token_id"]
+        ids = torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=self.model.device)
+        mask = ids.new_tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts])
+        return GenerationMixin.generate(self.model, ids, attention_mask=mask, custom_generate=handed, **self.settings)
+
+    def _forward(self, ids: torch.Tensor, unread: int, inputs: dict[str, Any], first: bool) -> torch.Tensor:
+        """The logits [rows, vocabulary] after the last `unread` tokens. `inputs` become those of the next pass."""
+        model = self.model
+        model._has_unfinished_sequences(False, self.synced, ids.device)
+        given = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=unread, is_first_iteration=first, **inputs
+        )
+        outputs = model(**given, return_dict=True)
+        inputs |= model._update_model_kwargs_for_generation(outputs, inputs)
+        return outputs.logits[:, -1].to(ids.device, torch.float32)

@@ -1,13 +1,13 @@
 """A finished run's answers to a list of questions."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from hf_ext.answers.generate import generate
+from hf_ext.answers.generate import Answer, generate
 from hf_ext.answers.prompts import Prompter
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
@@ -35,12 +35,27 @@ def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]
             require_room(prompts[-1], context)
         except UserError as error:
             raise UserError(f"Input {number}: {error}") from None
-    # One at a time: padding changes the rounding, and an answer must not depend on the other inputs.
-    answers = [
-        generate(model, [ids], min(max_new_tokens, context - len(ids)))[0]
-        for ids in tqdm(prompts, "Predicting", delay=2, leave=False, disable=None)
-    ]
+    answers = answer_all(folder, model, tokenizer, prompts, max_new_tokens)
     return [tokenizer.decode(answer.ids, skip_special_tokens=True) for answer in answers]
+
+
+def answer_all(
+    run: OutputFolder,
+    model: Any,
+    tokenizer: Any,
+    prompts: list[list[int]],
+    limit: int,
+    keep: Callable[[int, Answer], None] = lambda index, answer: None,
+) -> list[Answer]:
+    """With a progress bar, and within the run's memory budget. `keep` gets each answer as soon as it ends."""
+
+    def on_answer(index: int, answer: Answer) -> None:
+        keep(index, answer)
+        bar.update()
+
+    budget = run.read_recipe().get("max_memory_MB")
+    with tqdm(desc="Predicting", total=len(prompts), unit="row", leave=False, smoothing=0, disable=None) as bar:
+        return generate(model, prompts, limit, max_memory_MB=budget, tokenizer=tokenizer, on_answer=on_answer)
 
 
 def require_room(ids: list[int], context: int) -> None:

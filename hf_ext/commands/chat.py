@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import TextStreamer
 
+from hf_ext.answers.folding import folded
 from hf_ext.answers.generate import generate
 from hf_ext.answers.predict import require_room
 from hf_ext.answers.prompts import Prompter
@@ -21,11 +22,17 @@ from hf_ext.system.errors import UserError
 
 
 def chat(run: OutputFolder, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float) -> None:
-    templated = run.read_run().data["template"] is not None
-    if system and not templated:
+    if system and run.read_run().data["template"] is None:
         raise UserError(f"{run.path} was trained on plain text, which has no system message. Leave out --system.")
     model, tokenizer = load_to_answer(run)
-    prompter, context = Prompter(run, tokenizer), context_length(model.config) or sys.maxsize
+    with folded(model, run.read_recipe().get("max_memory_MB")):  # once, for all turns
+        _talk(model, Prompter(run, tokenizer), prompt, system, max_new_tokens, temperature)
+
+
+def _talk(
+    model: Any, prompter: Prompter, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float
+) -> None:
+    tokenizer, templated, context = prompter.tokenizer, prompter.is_chat, context_length(model.config) or sys.maxsize
     fields = prompter.prompting.fields
     opening = [{"role": "system", "content": system}] if system else []
     history: list[dict[str, Any]] = []
@@ -72,7 +79,7 @@ def _typed(fields: list[str], templated: bool) -> Iterator[str | dict[str, Any]]
 def _answer(model: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float) -> str:
     streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     try:
-        if generate(model, [ids], limit, temperature=temperature, streamer=streamer)[0].cut:
+        if generate(model, [ids], limit, temperature=temperature, tokenizer=tokenizer, streamer=streamer)[0].cut:
             say(f"The answer was cut at {limit:,} tokens.")
     except KeyboardInterrupt:
         if not sys.stdin.isatty():

@@ -10,12 +10,13 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_ext.model.identity import at_commits, local_weights
-from hf_ext.model.precision import NAMES
+from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.vocabulary import extend_vocabulary, without_spare_copies
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.fields import ModelArguments
+from hf_ext.step.memory.budget import spare_bytes
 from hf_ext.system.errors import RunError, UserError
 
 
@@ -31,11 +32,26 @@ def load_trained(output_dir: str | Path | OutputFolder) -> tuple[Any, Any]:
 
 
 def load_to_answer(run: OutputFolder) -> tuple[Any, Any]:
-    """The merged model if there is one: it is what ships, and it answers faster than an adapter on a 4-bit base."""
-    if not run.has_merged():
-        return load_trained(run)
-    model = model_arguments(run)
-    return load_whole(run.merged, model), saved_tokenizer(run.merged, model)
+    """The merged model if there is one, since it is what ships. A type that this machine emulates gives way to fp32."""
+    if run.has_merged():
+        arguments = model_arguments(run)
+        model, tokenizer = load_whole(run.merged, arguments), saved_tokenizer(run.merged, arguments)
+    else:
+        model, tokenizer = load_trained(run)
+    room = spare_bytes(model.device, run.read_recipe().get("max_memory_MB"))
+    if not is_quick(model.dtype, model.device) and 2 * model.get_memory_footprint() < room:
+        torch.nn.Module.float(model)  # transformers' own refuses a model that has quantized layers.
+        for layer in model.modules():
+            if hasattr(layer, "compute_dtype"):
+                layer.compute_dtype = torch.float32
+    return model, tokenizer
+
+
+def is_quick(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device has the type natively. On a CPU, oneDNN may have been told not to use it."""
+    if dtype == torch.float32 or device.type != "cpu":
+        return True
+    return dtype in native_dtypes(device) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def saved_tokenizer(folder: Path, model: ModelArguments) -> Any:

@@ -28,7 +28,9 @@ def asked(monkeypatch):
     """The token ids that reach the generator."""
     seen, generate = [], predicting.generate
     monkeypatch.setattr(
-        predicting, "generate", lambda model, prompts, *rest: seen.extend(prompts) or generate(model, prompts, *rest)
+        predicting,
+        "generate",
+        lambda model, prompts, *rest, **more: seen.extend(prompts) or generate(model, prompts, *rest, **more),
     )
     return seen
 

@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 from transformers import GenerationMixin
 
+from hf_ext.answers.generate import Answer
 from hf_ext.answers.predict import predict
 from hf_ext.cli import main
 from hf_ext.export.merge import merge
@@ -34,14 +35,20 @@ CASES = {
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The token ids that reach transformers' generate."""
+    """The token ids that reach our generator, or transformers' own in the card's example."""
     seen, generate = [], GenerationMixin.generate
 
     def spy(model, **options):
         seen.extend(options["input_ids"].tolist())
         return generate(model, **options | {"max_new_tokens": 1})
 
+    def ours(model, prompts, *_, **__):
+        seen.extend(prompts)
+        return [Answer([], cut=False)] * len(prompts)
+
     monkeypatch.setattr(GenerationMixin, "generate", spy)
+    monkeypatch.setattr("hf_ext.answers.predict.generate", ours)
+    monkeypatch.setattr("hf_ext.commands.chat.generate", ours)
     return seen
 
 

@@ -42,6 +42,10 @@ def budget_bytes(device: torch.device, max_memory_MB: int | None = None) -> int:
     return room if max_memory_MB is None else min(room, max_memory_MB * MB)
 
 
+def spare_bytes(device: torch.device, max_memory_MB: int | None) -> int:
+    return budget_bytes(device, max_memory_MB) - held_bytes(device)
+
+
 class Watermark:
     """Frees matmul kernels each time that a CPU process grows close to its budget."""
 

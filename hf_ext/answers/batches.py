@@ -1,0 +1,74 @@
+"""Which prompts are answered together, and the start that they share."""
+
+import inspect
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+MOST_ON_CPU, MOST_ON_GPU = 64, 256  # rows
+FREE_PADDING = 1024  # tokens, which cost about as much as the passes of one more batch
+WRONG_IN_BATCHES = ("recurrent_gemma", "rwkv")  # Their answers depend on the batch in transformers too.
+
+
+class Batches:
+    """`cache_of` reads some tokens and returns their cache."""
+
+    def __init__(self, model: Any, prompts: Sequence[list[int]], limit: int, cache_of: Callable[..., Any]) -> None:
+        self.prompts, self.limit, self.config = prompts, limit, model.config.get_text_config()
+        most = MOST_ON_CPU if model.device.type == "cpu" else MOST_ON_GPU
+        self.rows = 1 if self.config.model_type in WRONG_IN_BATCHES else min(most, len(prompts))
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        # LongRoPE changes the frequencies of a whole batch once any row is past this length.
+        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        if self.config.model_type == "gpt_neo":  # Its mask is as wide as its context, padding and all.
+            switch = self.config.max_position_embeddings
+        # Without positions, a model may count its padding as text.
+        self.widest_padded = switch - limit if "position_ids" in inspect.signature(model.forward).parameters else 0
+        cache = cache_of(prompts[0][:1]) if self.rows > 1 else None  # It shows what a row holds.
+        self.shared, self.layers = 0, getattr(cache, "layers", [])
+        # A recurrent state cannot be moved behind padding.
+        if type(cache) is DynamicCache and set(map(type, self.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            windows = [layer.sliding_window for layer in self.layers if layer.is_sliding]
+            prefix = commonprefix(prompts)[: min([*map(len, prompts), *windows]) - 1]
+            if len(prefix) > 1 and max(map(len, prompts)) + limit <= switch:
+                self.shared, self.layers = len(prefix), cache_of(prefix).layers
+
+    def within(self, room: int) -> Iterator[list[int]]:
+        """The prompts' indices, longest first, in batches of like lengths that take at most half of `room` bytes."""
+        order = deque(sorted((-len(ids), index) for index, ids in enumerate(self.prompts)))
+        while order:
+            batch: list[int] = []
+            width = -order[0][0]
+            most = max(1, min(self.rows, room // 2 // self._row_bytes(width)))
+            padding = FREE_PADDING if width <= self.widest_padded else 0
+            while order and len(batch) < most and (padding := padding - width - order[0][0]) >= 0:
+                batch.append(order.popleft()[1])
+            yield batch
+
+    def fill(self, cache: Any, prompts: list[list[int]]) -> int:
+        """Put the shared prefix into the empty cache of a left-padded batch, and return how many columns it fills.
+
+        A row's padding pushes the end of its prefix past those columns, so that much of it is read again.
+        """
+        padding = torch.tensor([len(prompts[0]) - len(ids) for ids in prompts])
+        places = (torch.arange(self.shared) - padding[:, None]).clamp(min=0)  # [rows, columns]
+        for number, layer in enumerate(self.layers):
+            if self.shared and layer.is_initialized:
+                cache.update(*(held[0][:, places].transpose(0, 1) for held in (layer.keys, layer.values)), number)
+        return self.shared
+
+    def _row_bytes(self, width: int) -> int:
+        """Its cache, its logits, and one layer's activations while the prompt is read."""
+        keyed = [layer for layer in self.layers if getattr(layer, "keys", None) is not None]
+        token = sum(layer.keys.nbytes + layer.values.nbytes for layer in keyed) // max(self.shared, 1)
+        states = [state for layer in self.layers for state in getattr(layer, "recurrent_states", {}).values()]
+        sizes = [state.nbytes for state in states if state is not None]
+        attention = 8 * getattr(self.config, "num_attention_heads", 0) * width
+        active = 128 * self.config.hidden_size + attention + max(sizes, default=0)
+        return token * (width + self.limit) + sum(sizes) + 16 * self.config.vocab_size + active * (width - self.shared)

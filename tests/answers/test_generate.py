@@ -1,0 +1,145 @@
+"""The oracle is stock `generate`, one prompt at a time, in fp32."""
+
+import random
+from contextlib import nullcontext
+
+import psutil
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hf_ext.answers.folding import folded
+from hf_ext.answers.generate import generate
+from tests.export.finished import disturb
+from tests.tiny import tiny_model, tiny_tokenizer
+
+LIMIT, STOPS = 10, list(range(2, 384, 9))
+GQA = {"num_key_value_heads": 2, "head_dim": 16}
+LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+MODELS = {
+    "llama": GQA,
+    "gpt2": {},
+    "bloom": {},
+    "rwkv": {},
+    "mistral": GQA | {"sliding_window": 6},
+    "gemma3_text": GQA | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "mixtral": GQA | {"num_local_experts": 4},
+    "lfm2": GQA | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": GQA | LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+    "mamba": {},
+    "recurrent_gemma": GQA | {"block_types": ["recurrent", "attention"], "lru_width": 64},
+    "phi3": {"original_max_position_embeddings": 30, "rope_parameters": LONG},
+}
+
+
+def drawn(shared=12, lengths=(1, 9, 3, 3, 20, 0, 3, 6)):
+    rng = random.Random(0)
+    prefix = rng.choices(range(3, 384), k=shared)
+    return [prefix + rng.choices(range(3, 384), k=length) for length in lengths]
+
+
+def lively(kind="llama", **settings):
+    """With weights large enough that an answer depends on all of its prompt."""
+    return disturb(tiny_model(kind, **MODELS[kind] | settings), 0.15)
+
+
+def stock(model, prompts, limit=LIMIT):
+    rows = [
+        model.generate(input_ids=torch.tensor([ids]), max_new_tokens=limit, eos_token_id=STOPS)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    return [(row[:-1], False) if row[-1] in STOPS else (row, True) for row in rows]
+
+
+def ours(model, prompts, **options):
+    return [(answer.ids, answer.cut) for answer in generate(model, prompts, LIMIT, stops=STOPS, **options)]
+
+
+def passes(model):
+    """The [rows, tokens] of each forward pass from now on."""
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(tuple(inputs[0].shape)))
+    return seen
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_answers_are_those_of_stock_generate(kind):
+    model, prompts = lively(kind), drawn()
+    expected = stock(model, prompts)
+    assert len({len(ids) for ids, _ in expected}) > 1
+    assert ours(model, prompts) == expected
+
+
+@pytest.mark.parametrize(
+    "rule", [{"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 1}, {"min_length": 21}, {"min_new_tokens": 7}]
+)
+def test_the_generation_config_applies_to_each_row_as_if_it_were_alone(rule):
+    model, prompts = lively(), drawn(shared=14)
+    plain = stock(model, prompts)
+    model.generation_config.update(**rule)
+    assert ours(model, prompts) == stock(model, prompts) != plain
+
+
+def test_a_stop_string_ends_an_answer():
+    tokenizer = tiny_tokenizer()
+    model, prompts = lively(vocab_size=len(tokenizer)), [tokenizer.encode(text) for text in ("red cat", "the dog runs")]
+    whole = generate(model, prompts, LIMIT)[0].ids
+    model.generation_config.stop_strings = [next(filter(str.isascii, tokenizer.batch_decode([[t] for t in whole])))]
+    expected = model.generate(torch.tensor(prompts[:1]), max_new_tokens=LIMIT, tokenizer=tokenizer)[0].tolist()
+    answer = generate(model, prompts, LIMIT, tokenizer=tokenizer)[0]
+    assert prompts[0] + answer.ids == expected and len(answer.ids) < len(whole) and not answer.cut
+
+
+def test_a_shared_prefix_is_read_once_and_a_finished_row_no_more():
+    model, prompts = lively(), drawn(shared=100)
+    seen, answers = passes(model), ours(model, prompts)
+    assert seen[:3] == [(1, 1), (1, 99), (8, 21)]
+    assert sum(rows for rows, _ in seen[2:]) == sum(len(ids) + (not cut) for ids, cut in answers)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model_type": "gpt2"}, {"model_type": "gpt_neo", "attention_types": [[["local"], 2]]}]
+)
+def test_an_answer_ends_with_the_context_while_shorter_prompts_go_on(keys):
+    model = tiny_model(max_position_embeddings=36, **keys).eval()
+    assert [len(answer.ids) for answer in generate(model, drawn(lengths=(20, 1)), LIMIT)] == [4, LIMIT]
+
+
+def test_batches_shrink_to_the_memory_budget():
+    model, prompts = lively(), drawn()
+    expected, seen = ours(model, prompts), passes(model)
+    assert ours(model, prompts, max_memory_MB=psutil.Process().memory_info().rss // 2**20 - 50) == expected
+    assert {rows for rows, _ in seen} == {1}
+
+
+def test_the_probability_is_that_of_the_answer_and_its_stop():
+    model, prompts = lively(), drawn()
+    for ids, answer in zip(prompts, generate(model, prompts, LIMIT, stops=STOPS), strict=True):
+        odds = model(torch.tensor([ids + answer.ids])).logits[0, len(ids) - 1 :].log_softmax(-1).max(-1).values
+        assert answer.log_probability == pytest.approx(odds[:LIMIT].sum().item(), abs=1e-3)
+
+
+def test_a_repeated_prompt_gets_several_samples():
+    answers = generate(lively(), drawn(lengths=[3]) * 4, LIMIT, temperature=1.0)
+    assert len({tuple(answer.ids) for answer in answers}) == 4
+
+
+@pytest.mark.parametrize(("settings", "off"), [({}, False), ({}, True), ({"use_dora": True}, False)])
+def test_a_live_adapter_answers_as_in_peft_and_is_left_as_it_was(settings, off):
+    model = disturb(
+        get_peft_model(lively(), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **settings))
+    )
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with model.disable_adapter() if off else nullcontext():
+        assert ours(model, drawn()) == stock(model, drawn())
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(("size", "is_folded"), [(0.05, True), (0.002, False)])
+def test_an_update_that_16_bits_would_round_away_is_not_folded(size, is_folded):
+    model = get_peft_model(lively().bfloat16(), LoraConfig(target_modules=["q_proj"]))
+    layer = disturb(model, size).model.model.layers[0].self_attn.q_proj
+    with folded(model):
+        assert ("forward" in vars(layer)) == is_folded
