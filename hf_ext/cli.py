@@ -73,6 +73,7 @@ def _run_with_libraries(command: str, options: dict) -> None:
         "check": ("commands.check", "check"),
         "eval": ("commands.evaluate", "evaluate"),
         "chat": ("commands.chat", "chat"),
+        "predict": ("commands.label", "label"),
         "merge": ("export.merge", "lock_and_merge"),
         "export": ("export.gguf", "export"),
         "push": ("export.push", "push"),
@@ -127,6 +128,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--system", help="a system message")
     add("--max_new_tokens", metavar="N", type=_at_least(1), default=512, help="the longest answer (default: 512)")
     add("--temperature", metavar="T", type=_at_least(0.0), default=0.0, help="above 0, sample (default: 0)")
+
+    add = command("predict", "write each row of a file with the model's answer", folder=True)
+    add("--dataset", metavar="FILE", required=True, help="rows like the training rows; they need no answers")
+    add("--output", metavar="FILE", required=True, type=Path, help=".csv, .tsv, .jsonl, .json, .parquet or .xlsx")
+    add("--max_new_tokens", metavar="N", type=_at_least(1), default=512, help="the longest answer (default: 512)")
 
     add = command("eval", "score a trained model beside its base", folder=True)
     add("--dataset", nargs="+", help="the data, as in a recipe (default: the run's held-out rows)")
