@@ -63,6 +63,9 @@ def _data(found: Findings) -> Iterator[RenderableType]:
     yield f"{found.trained_share:.0%} of the tokens are trained, {found.shared_prefix_share:.0%} are in common prefixes"
     if found.data.template:
         yield f"Template: {printable(found.data.template)}"
+    for key in ("system_prompt", "chat_template_kwargs"):
+        if value := getattr(found.data.prompting, key, None):
+            yield Text(printable(f"Saved as {key}: {shorten(json.dumps(value, ensure_ascii=False), 300)}"))
     for note in found.data.notes:
         yield Text(printable(note), "yellow")
 

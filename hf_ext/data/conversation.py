@@ -6,19 +6,19 @@ from typing import Any
 
 from hf_ext.data.blocks import call_from, read_blocks, result_text
 from hf_ext.data.cells import as_flag, as_json, as_text, decoded, is_blank, opened, plain
-from hf_ext.data.read.row import RowError
+from hf_ext.data.read.row import ROLE_KEYS, RowError
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and perhaps tool_calls, reasoning_content, ...
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "chatbot", "chatgpt", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["user", "human", "prompter", "customer"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model", "chatbot", "chatgpt", "bot", "ai", "agent"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 MEDIA = re.compile(r"(^|_)(image|img|picture|photo|audio|sound|video)s?(_(url|path|file|filename|bytes)s?)?$")
 _RENAMED = {"from": "role", "value": "content", "thinking": "reasoning_content", "reasoning": "reasoning_content"}
-_ROLE_KEYS = ("role", "from", "speaker", "author")
 _STAND_INS = {"speaker": "role", "author": "role", "parts": "content", "text": "content"}
 # Each key that says whether an answer is trained, with the value that says yes.
 _FLAGS = dict.fromkeys(["weight", "train", "training", "loss", "loss_weight", "loss_mask"], True) | {"masked": False}
@@ -55,7 +55,7 @@ def is_answered(chat: Any) -> bool:
 
 def _role(entry: Any) -> str | None:
     items = entry.items() if isinstance(entry, dict) else ()
-    written = (plain(value) for key, value in items if plain(key) in _ROLE_KEYS and isinstance(value, str))
+    written = (plain(value) for key, value in items if plain(key) in ROLE_KEYS and isinstance(value, str))
     return ROLES.get(next(written, ""))
 
 
@@ -180,7 +180,7 @@ def _messages(entry: Any, what: str) -> list[Message]:
     written = str(message.get("role", "")).strip().lower().replace(" ", "_").replace("-", "_")
     if written not in ROLES:
         found = f'the role "{message["role"]}"' if "role" in message else 'no "role"'
-        raise RowError(f"{what} has {found}. Known roles: system, user, assistant, tool.")
+        raise RowError(f"{what} has {found}. Make it system, user, assistant or tool.")
     role = message["role"] = ROLES[written]
 
     calls = message.pop("content" if written.endswith("_call") else "function_call", None)

@@ -36,6 +36,8 @@ _PROMPTS += " request context src source_text original original_text"
 _ANSWERS = "target targets target_text outputs output_text answers responses assistant assistant_response bot reply a"
 _ANSWERS += " tgt translation translated translated_text"
 RARER = {"prompt": _PROMPTS.split(), "completion": _ANSWERS.split()}
+# Prompts and their answers, where a row has no more than those and an id. Among others, "source" may be a row's origin.
+_PAIRS = {"source": "target", "customer": "agent"} | dict.fromkeys(["article", "document", "dialogue"], "summary")
 _ON_REQUEST = ["reasoning", "desirable"]  # never taken for their names alone
 _CHAT_EXTRAS = ["system", "tools", "chat_template_kwargs", *_ON_REQUEST]
 _PAIR_EXTRAS = ["input", "history", *_CHAT_EXTRAS]
@@ -79,6 +81,7 @@ def detect_shape(names: Iterable[str], source: Source, by_rarer_names: bool = Tr
                 raise RowError(f'a template cannot name the column "{name}". Rename it, or list it in "columns".')
     made = {part: how for part, how in given.items() if not isinstance(how, str) or plain(how) not in present}
     free = present - used
+    pair = next(({"prompt": p, "completion": a} for p, a in _PAIRS.items() if free - {"id"} == {p, a}), {})
     left_out = stated.keys() - given.keys()
     if made.get("prompt") and "input" not in given:  # All of the prompt is stated.
         left_out.add("input")
@@ -105,6 +108,8 @@ def detect_shape(names: Iterable[str], source: Source, by_rarer_names: bool = Tr
                 found = found[:1] if found[:1] == ["input"] else found
             if reach > 1 and found == ["answer", "solution"]:  # A worked solution ends in the answer.
                 found = ["solution"]
+            if reach > 1 and part in pair and not given:
+                found = [pair[part]]
             if part not in given and len(found) != 1:
                 return None
             if part not in made:

@@ -84,7 +84,7 @@ class Column:
     def is_prose(self) -> bool:
         """By its spaces, or by its letters in a script that has none."""
         texts = [value[:200] for value in self.values if isinstance(value, str)]
-        long = [text for text in texts if text.count(" ") >= 4 or len(re.findall("[\u0e00-\ud7ff]", text)) >= 10]
+        long = [text for text in texts if len(text.split()) > 4 or len(re.findall("[\u0e00-\ud7ff]", text)) >= 10]
         return 2 * len(long) > len(self.values)
 
     @property
@@ -196,14 +196,15 @@ def _answer_among(columns: list[Column]) -> Column:
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Each value under its nested name. Of several acceptable answers, the first stands for all."""
     column = Column(name)
-    if is_chat(value) or column.says(OPTIONS, ["meta", "metadata"]):
+    first = value[0] if isinstance(value, list) and value else None
+    if is_chat(value) or (isinstance(first, dict) and "role" in first) or column.says(OPTIONS, ["meta", "metadata"]):
         yield name, value
     elif isinstance(value, dict) and "bytes" not in value and not column.says(["output", "response"]):
         for key in filter(str.strip, value):
             yield from _leaves(value[key], f"{name}.{key}" if name else key)
     elif isinstance(value, list) and value and column.says(["answer", "ideal", "output", "response", "target"]):
         yield from _leaves(value[0], f"{name}.0")
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
+    elif isinstance(first, dict):
         for entry in value[:MOST_LABELS]:
             yield from _leaves(entry, name)
     else:

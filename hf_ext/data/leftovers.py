@@ -134,6 +134,8 @@ class Leftovers:
             choices[f'To train only the answers whose "{marks[0]}" is true'] = ", ".join(keys)
         if wanted != without:
             choices[f"To use {quoted(n for n in kinds if as_json(n) in as_json(wanted))}"] = self.line(wanted)
+        if prose := [n for n in named(guess.ANSWER) if (c := self._columns[n]).is_prose and not c.says(guess.ANSWERS)]:
+            choices[f"To train {quoted(prose)} as more of the text"] = self.line({"text": [parts["text"], *prose]})
         choices["If the marks mean something else" if marks else "To go without"] = self.line(without)
         if marks and not self._is_usual(marks[0]):  # The likeliest choice comes first.
             choices = dict([*choices.items()][1:]) | choices

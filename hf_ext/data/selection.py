@@ -48,7 +48,8 @@ def check_enough_left(part: Selection, max_length: int) -> None:
         enough = np.percentile(rows["length"][~empty], 99, method="higher")
         raise UserError(
             f"{part.feed.name}: max_length {max_length} leaves no answer tokens in {(dropped & ~empty).sum():,} of "
-            f"{len(rows):,} examples. {enough} would keep 99% of them whole."
+            f"{len(rows):,} examples. {enough} would keep 99% of them whole. If the model takes that many tokens, "
+            f'add this line to the recipe:\n  "max_length": {enough}'
         )
     raise UserError(
         f"{part.feed.name}: {empty.sum():,} of {len(rows):,} rows have nothing to train on, such as "

@@ -198,3 +198,11 @@ def test_on_a_terminal_the_answer_is_coloured_and_the_data_stays_text(check, tmp
     assert "\x1b[1;32mruns<|im_end|>\x1b[0m" in printed
     assert "[bold]d.jsonl" in printed and "[/red] :cat:" in printed
     assert r"\x1b[2J" in printed and "\x1b[2J" not in printed
+
+
+def test_check_shows_what_is_saved_for_generation(check, tmp_path):
+    row = {"system": "Be [b]rief.", "question": "red", "answer": "cat", "chat_template_kwargs": {"mood": 1}}
+    (tmp_path / "d.jsonl").write_text(json.dumps(row))
+    printed = check(dataset=tmp_path / "d.jsonl", eval_size=0)
+    assert 'Saved as system_prompt: "Be [b]rief."' in printed
+    assert 'Saved as chat_template_kwargs: {"mood": 1}' in printed

@@ -56,7 +56,10 @@ def asked(tokenizer, row):
         ({"Question": "Q", "Complex_CoT": "Q? A", "Response": "A"}, "Q", "<think>\nQ? A\n</think>\n\nA"),
         ({"question": "Q", "options": ["x"], "rationale": "R", "correct": "A"}, "question: Q\noptions: x", THINKING),
         ({"context": "C", "question": "Q", "answers": {"text": ["A", "B"]}}, "context: C\nquestion: Q", "A"),
-        ({"version": 1, "data": [{"question": "Q", "answer": "A"}]}, "Q", "A"),
+        ({"version": 1, "cards": [{"question": "Q", "answer": "A"}]}, "Q", "A"),
+        ({"data": [{"question": "Q", "passage": "P", "answer": "A"}]}, "passage: P\nquestion: Q", "A"),
+        ({"passage": "P", "data": [{"question": "Q", "answer": "A"}]}, "passage: P\nquestion: Q", "A"),
+        ({"source": "web", "tweet": PASSAGE, "target": 1}, PASSAGE, "1"),
         (
             {"data": [{"paragraphs": [{"context": "C", "qas": [{"question": "Q", "answers": [{"text": "A"}]}]}]}]},
             "context: C\nquestion: Q",
@@ -98,11 +101,43 @@ def test_the_first_line_advised_trains_what_the_rows_mean(row, prompt, answer, w
         {"inputs": "Q", "targets": "A"},
         {"original": "Q", "translated": "A", "terms": ["A"]},
         {"dialog": CHAT},
+        {"source": "Q", "target": "A"},
+        {"Dialogue": "Q", "Summary": "A"},
+        {"messages": [{"role": "customer", "content": "Q"}, {"role": "agent", "content": "A"}]},
     ],
 )
 def test_published_columns_that_are_no_part_of_the_task_need_no_key(row, write, run, tokenizer):
-    train = run(dataset=write([row | {"index": index} for index in range(2)])).train
+    train = run(dataset=write([row | {"id": index} for index in range(2)])).train
     assert (asked(tokenizer, train[0]), answers(tokenizer, train)) == ("Q", ["A", "A"])
+
+
+def test_rows_inside_one_object_need_no_key(write, run, tokenizer):
+    prepared = run(dataset=write([{"version": 1, "data": [*pairs(2), {"question": "Q", "answer": ""}]}]))
+    assert answers(tokenizer, prepared.train) == ["q0", "q1"] and 'without "version"' in prepared.summary.notes[0]
+    assert prepared.summary.sources[0].dropped_at == ["rows.jsonl line 1, entry 3"]
+    chat = [{"role": "user", "text": "Q"}, {"role": "assistant", "text": "A"}]
+    assert answers(tokenizer, run(dataset=write([{"data": chat}])).train) == ["A"]
+    nested = {"prompt": "data.answer", "completion": "data.question"}
+    assert answers(tokenizer, run(dataset=write([{"data": pairs(1)}]), columns=nested).train) == ["q 0"]
+
+
+@pytest.mark.parametrize("rows", [[{"train": pairs(1), "test": pairs(1)}], [{"data": pairs(2)}] * 2])
+def test_lists_that_may_be_splits_or_chats_are_not_taken_for_rows(rows, write, run):
+    with pytest.raises(UserError, match="make no known shape"):
+        run(dataset=write(rows))
+
+
+def test_unknown_roles_are_never_advised_as_labels(write, run):
+    chat = [{"role": role, "content": PASSAGE} for role in ("Ann", "Bob")]
+    with pytest.raises(UserError) as refusal:
+        run(dataset=write([{"id": 1, "talks": [{"turns": chat}]}]))
+    assert advice(refusal.value) == [{"columns": {"messages": "talks.turns"}}]
+
+
+def test_sentences_beside_a_text_may_be_more_of_it(write, advised, tokenizer):
+    _, joined, alone = advised(dataset=write([{"text": "T", "blurb": PASSAGE}]))
+    assert trained(tokenizer, joined.train[0])[0].startswith(f"text: T\nblurb: {PASSAGE}")
+    assert PASSAGE not in trained(tokenizer, alone.train[0])[0]
 
 
 def test_labels_under_any_name_are_told_from_a_corpus_with_metadata(write, run, advised, tokenizer):

@@ -9,7 +9,7 @@ import pytest
 from hf_ext.data import dump_examples
 from hf_ext.data.read import formats as readers
 from hf_ext.system.errors import UserError
-from tests.data.rows import answers, assistant, pairs, tokens, user
+from tests.data.rows import advice, answers, assistant, pairs, tokens, user
 from tests.tiny import WORDS
 
 
@@ -57,8 +57,11 @@ def test_long_rows_are_cut_or_dropped_and_counted(write, prepare, tokenizer):
 def test_when_most_rows_lose_their_answer_the_length_that_would_do_is_named(streaming, write, prepare):
     path = write([{"question": "red " * 40, "answer": f"a{i}"} for i in range(9)])
     needed = prepare(path).summary.lengths.longest
-    with pytest.raises(UserError, match=f"max_length 16 leaves no answer tokens in 9 of 9 examples. {needed} would"):
+    with pytest.raises(
+        UserError, match=f"max_length 16 leaves no answer tokens in 9 of 9 examples. {needed} "
+    ) as error:
         prepare(path, 16, streaming=streaming)
+    assert advice(error.value) == [{"max_length": needed}]
 
 
 def test_an_answer_without_a_question_is_dropped_and_shown(write, prepare):

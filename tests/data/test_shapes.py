@@ -54,7 +54,7 @@ def test_format_and_columns_win_over_detection(write, prepare, tokenizer):
 @pytest.mark.parametrize(
     ("row", "keys", "message"),
     [
-        ({"messages": [user("Q"), {"role": "bot", "content": "A"}]}, {}, 'line 1: message 2 has the role "bot"'),
+        ({"messages": [user("Q"), {"role": "Bob", "content": "A"}]}, {}, 'line 1: message 2 has the role "Bob"'),
         ({"messages": [user([{"type": "image"}]), assistant("A")]}, {}, 'part of type "image"'),
         ({"messages": [user([{"type": "image", "text": None}]), assistant("A")]}, {}, 'part of type "image"'),
         ({"prompt": [user("Q")], "input": "I", "completion": "A"}, {}, "leaves the input no place"),

@@ -6,6 +6,7 @@
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
 from zipfile import BadZipFile
@@ -15,7 +16,7 @@ from python_calamine import CalamineError
 
 from hf_ext.data.read.arrow import arrow_rows
 from hf_ext.data.read.json_rows import json_rows
-from hf_ext.data.read.row import OpenFile, Row
+from hf_ext.data.read.row import ROLE_KEYS, OpenFile, Row
 from hf_ext.data.read.table import IsHeader, is_table, table_rows
 from hf_ext.data.read.workbook import workbook_rows
 from hf_ext.system.errors import UserError
@@ -31,6 +32,7 @@ KINDS = {
     ".arrow": "arrow",
 }
 DOCUMENTS = ("text", "markdown")
+WRAPPERS = ("data", "dataset", "rows", "records", "examples", "samples", "items", "train")
 DAMAGE = (OSError, EOFError, OverflowError, UnicodeError, zlib.error, BadZipFile, pa.ArrowException, CalamineError)
 
 
@@ -46,7 +48,7 @@ def read_rows(source: OpenFile, is_header: IsHeader, notes: list[str]) -> Iterat
         with source.decoded() if kind in ("json", "table", *DOCUMENTS) else source.open() as file:
             match kind:
                 case "json":
-                    rows = json_rows(source, file)
+                    rows = _unwrapped(json_rows(source, file), is_header)
                 case "table":
                     rows = table_rows(source, file, is_header, notes)
                 case "workbook":
@@ -63,6 +65,20 @@ def read_rows(source: OpenFile, is_header: IsHeader, notes: list[str]) -> Iterat
         raise UserError(
             f"{source.name}: the file is unreadable, damaged, or not what its name says ({error})."
         ) from None
+
+
+def _unwrapped(rows: Iterator[Row], is_header: IsHeader) -> Iterator[Row]:
+    """A file may be one object around its rows. Each row gets the object's other keys, so that those are judged too."""
+    head = list(islice(rows, 2))
+    outer = head[0].values if len(head) == 1 else {}
+    lists = [key for key, value in outer.items() if isinstance(value, list) and {*map(type, value)} == {dict}]
+    if len(lists) == 1 and lists[0].lower() in WRAPPERS and not is_header(list(outer)):
+        entries, shared = outer[lists[0]], {key: outer[key] for key in outer if key not in lists}
+        names = {name.lower() for entry in entries for name in entry}
+        if names.isdisjoint(ROLE_KEYS) and is_header([*shared, *names]):
+            place, size = head[0].place, head[0].size // len(entries)
+            head = [Row(f"{place}, entry {n}", shared | entry, size) for n, entry in enumerate(entries, 1)]
+    return chain(head, rows)
 
 
 def _kind_of_text(source: OpenFile, is_header: IsHeader) -> str:

@@ -16,6 +16,7 @@ from hf_ext.system.errors import UserError
 
 MAX_ROW_CHARS = 16_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it."
+ROLE_KEYS = ("role", "from", "speaker", "author")  # An object with one of these may be a message, and not a row.
 BOMS = {"utf-8-sig": BOM_UTF8, "utf-32": (BOM_UTF32_LE, BOM_UTF32_BE), "utf-16": (BOM_UTF16_LE, BOM_UTF16_BE)}
 
 
