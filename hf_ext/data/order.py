@@ -13,12 +13,12 @@ import xxhash
 
 from hf_ext.system.errors import UserError
 
-Row = Mapping[str, Any]
+TokenRow = Mapping[str, Any]
 Batch = dict[str, torch.Tensor]
 STEPS_SORTED_TOGETHER = 50
 
 
-def collate(rows: Sequence[Row], pad_id: int) -> Batch:
+def collate(rows: Sequence[TokenRow], pad_id: int) -> Batch:
     """Pad on the right, by length and never by id. No rows give one filler row without labels."""
     rows = rows or [{"input_ids": [pad_id, pad_id], "labels": [-100, -100]}]
     lengths = np.array([len(row["input_ids"]) for row in rows])
@@ -109,7 +109,7 @@ class StepBatches:
                 yield collate(table.__getitems__(share.tolist()) if len(share) else [], self.pad_id)
 
     def epoch_order(self) -> np.ndarray:
-        """Row numbers in the order of this epoch; each run of `examples_per_step` is a step."""
+        """TokenRow numbers in the order of this epoch; each run of `examples_per_step` is a step."""
         if self.order == "sequential":
             return np.arange(len(self.dataset))
         rng = np.random.default_rng([self.seed, self.epoch])
@@ -131,7 +131,7 @@ class StepBatches:
         """How a stream differs from what `trained` records, if it does. That takes reading it."""
         return self._skip(self._recorded_steps(), self.trained["steps"])
 
-    def _skip(self, steps: Iterator[tuple[list[Row], dict[str, Any]]], count: int) -> list[str]:
+    def _skip(self, steps: Iterator[tuple[list[TokenRow], dict[str, Any]]], count: int) -> list[str]:
         if not count:
             return []
         _, record = next(itertools.islice(steps, count - 1, None))
@@ -141,7 +141,7 @@ class StepBatches:
         paths = ", ".join(feed.source.path for feed, before, now in pairs if before != now)
         return [f"the data has changed ({paths}) within what was trained on up to step {count:,}"] if paths else []
 
-    def _recorded_steps(self) -> Iterator[tuple[list[Row], dict[str, Any]]]:
+    def _recorded_steps(self) -> Iterator[tuple[list[TokenRow], dict[str, Any]]]:
         """Each step, with a digest for each source of which rows it has given so far, and in which places."""
         digests = [xxhash.xxh3_64() for _ in self.dataset.feeds]
         for step, rows in enumerate(self._stream_steps(), 1):
@@ -151,7 +151,7 @@ class StepBatches:
             sums = [digest.hexdigest() for digest in digests]
             yield rows, {"steps": step, "size": self.examples_per_step, "order": self.order, "digests": sums}
 
-    def _stream_steps(self) -> Iterator[list[Row]]:
+    def _stream_steps(self) -> Iterator[list[TokenRow]]:
         rows = self.dataset.endless(None if self.order == "sequential" else self.seed)
         if self.order != "group_by_length":
             return _chunks(rows, self.examples_per_step)
@@ -179,6 +179,6 @@ def lengths_of(dataset: Any) -> np.ndarray:
     return lengths if dataset._indices is None else lengths[dataset._indices.column(0).to_numpy()]
 
 
-def _chunks(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
+def _chunks(rows: Iterable[TokenRow], size: int) -> Iterator[list[TokenRow]]:
     rows = iter(rows)
     return iter(lambda: list(itertools.islice(rows, size)), [])

@@ -108,15 +108,24 @@ def _hold_out(
         return HeldOut(keys[:0], keys[:0])
     prompts = split.prompts_of(sources, count)
     every = np.concatenate(prompts)
-    if earlier:
-        recorded = earlier.keys([part.tokens.rows for part in parts])
-        held = np.isin(keys, recorded)
-        if earlier.own:
-            return HeldOut(np.unique(keys[held]), every[:0] if earlier.is_format1 else every[held])
-        if held.any() and np.isin(recorded, np.concatenate([p.tokens.rows["key"] for p in parts])).mean() >= 0.5:
-            notes.append(f"The {_rows(held.sum())} that {earlier.folder.path} held out stay held out.")
-            return HeldOut(np.unique(keys[held]), every[held])
+    recorded = earlier.keys([part.tokens.rows for part in parts]) if earlier else keys[:0]
+    kept = np.isin(keys, recorded)
+    if earlier and earlier.own:
+        return HeldOut(np.unique(keys[kept]), every[:0] if earlier.is_format1 else every[kept])
     held = np.isin(every, split.draw(prompts, [rows["answer_key"] for rows in sources], count, seed))
+    if (
+        earlier
+        and kept.any()
+        and np.isin(recorded, np.concatenate([p.tokens.rows["key"] for p in parts])).mean() >= 0.5
+    ):
+        notes.append(f"The {_rows(kept.sum())} that {earlier.folder.path} held out stay held out.")
+        is_new = np.concatenate([np.full(len(rows), not np.isin(rows["key"], recorded).any()) for rows in sources])
+        held = kept | (held & is_new)
+        # Format 1 trained on the other answers to a held-out prompt.
+        held = held if earlier.is_format1 else np.isin(every, every[held])
+        return HeldOut(np.unique(keys[held]), every[held])
+    if earlier and not earlier.folder.read_run().data["eval_examples"]:
+        notes.append(f"{earlier.folder.path} held nothing out. If it had this data, the held-out loss will flatter.")
     if held.sum() < count / 2:
         notes.append(
             f"{_rows(held.sum())} held out in place of {count:,}: a prompt's rows stay on one side, and there are only "

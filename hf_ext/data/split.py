@@ -38,12 +38,16 @@ def prompts_of(sources: list[np.ndarray], count: int) -> list[np.ndarray]:
     """For each row, a hash that it shares with the rows that must be on its side of the split.
 
     That is its first prompt. Chats with an opening too common to hold out, such as "Hi", go by their last prompt.
+    Rows that all have the same prompt, such as "Write a poem", can only go by their content.
     """
     rows = np.concatenate(sources)
     first = np.where(rows["prompt_key"] != 0, rows["prompt_key"], rows["key"])
     _, group, sizes = np.unique(first, return_inverse=True, return_counts=True)
     common = (sizes[group] > max(count // 4, 16)) & (rows["context_key"] != 0)
-    return np.split(np.where(common, rows["context_key"], first), np.cumsum([len(each) for each in sources])[:-1])
+    prompts = np.where(common, rows["context_key"], first)
+    return np.split(
+        prompts if (prompts != prompts[0]).any() else rows["key"], np.cumsum([len(each) for each in sources])[:-1]
+    )
 
 
 def draw(prompts: list[np.ndarray], answers: list[np.ndarray], count: int, seed: int) -> np.ndarray:
@@ -60,14 +64,16 @@ def draw(prompts: list[np.ndarray], answers: list[np.ndarray], count: int, seed:
     own = [order[source[order] == number] for number in range(len(prompts))]
     held = [np.empty(0, np.int64)]
     for groups, share in zip(own, mix.shares(count, [int(sizes[groups].sum()) for groups in own]), strict=True):
-        taken = seen = 0
+        taken, seen, total = 0, 0, sizes[groups].sum()
         for label in _by_label(groups, answer[groups]):
             seen += sizes[label].sum()
-            wanted = share * seen / sizes[groups].sum() - taken
+            wanted = share * seen / total - taken
             label = label[usable[label]][: len(label) - 1]  # Each source and label keeps a prompt to train on.
             label = label[sizes[label].cumsum() - sizes[label] / 2 <= wanted]
             held.append(label)
             taken += sizes[label].sum()
+    if not any(map(len, held)) and sizes.min() * 5 <= len(prompt):  # Somewhat too many rows are better than none.
+        held.append(order[[sizes[order].argmin()]])
     return distinct[np.concatenate(held)]
 
 

@@ -13,7 +13,7 @@ from hf_ext.model.adapters import attach_adapter, starts_from_weights
 from hf_ext.model.pretrained import download_weights, known_tokens, load_config, load_weights
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
 from hf_ext.model.sharded_peft import gather_what_layers_read, shard_token_rows
-from hf_ext.model.split import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
+from hf_ext.model.split_base import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.console import say

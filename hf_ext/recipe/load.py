@@ -32,7 +32,7 @@ def load_recipe(argv: list[str], add_layers: Callable[[list[Layer]], list[Layer]
 def resolve_recipe(layers: list[Layer]) -> Recipe:
     """From layers in rising precedence, whether they were read from files and flags or given in Python."""
     file = next((layer for layer in reversed(layers) if layer.path), layers[-1])
-    if sum(bool(layer.path) for layer in layers) <= 1 and (peer := peer_of(file)):  # No peer has `extends`.
+    if sum(bool(layer.path) for layer in layers) == 1 and (peer := peer_of(file)):  # No peer has `extends`.
         raise UserError(advice(peer, file, lambda values: _checked([replace(file, values=values)], file).mistakes))
     found = _checked(layers, file)
     if found.mistakes:

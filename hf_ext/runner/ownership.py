@@ -153,16 +153,20 @@ def _number(recipe: Recipe, number: int) -> OutputFolder:
 
 
 def _automatic(attempt: Attempt, held: ExitStack) -> OutputFolder:
-    recipe, passed_over = attempt.recipe, []
+    recipe, passed_over, shorter = attempt.recipe, [], []
     for folder in _candidates(recipe):
         try:
             found = _differences(folder, attempt) or [f"{name} is not its own" for name in _strangers(folder)]
         except UserError:  # It is not a run's, or is in a format that this version cannot read.
             continue
-        if not found:
+        if not found and not attempt.added_steps(folder):
             return _lock(folder, held)
-        if _has_progress(folder):
+        if not found:
+            shorter.append(folder)
+        elif _has_progress(folder):
             passed_over.append((len(found), f"{folder.path} holds a different run ({'; '.join(found)})"))
+    if shorter:
+        return _lock(min(shorter, key=attempt.added_steps), held)
     folders = (_number(recipe, number) for number in count(1))
     free = next(folder for folder in folders if _is_free(folder) and _try_lock(folder, held))
     if passed_over:

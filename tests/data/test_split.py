@@ -1,9 +1,14 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from hf_ext.data.order import StepBatches
+from hf_ext.data.prepare import prepare_data
+from hf_ext.data.split import EarlierSplit
+from hf_ext.outputs.folder import OutputFolder
+from hf_ext.recipe.fields import DataArguments
 from tests.data.rows import answers, assistant, pairs, user
 
 
@@ -78,3 +83,24 @@ def test_weighted_sources_are_drawn_anew_each_epoch_and_a_resumed_epoch_is_the_s
     seen, held = set().union(*epochs), set(sides(tokenizer, prepared)[1])
     assert len(seen) == 36 and not seen & held
     assert epoch(7, skip=5) == epochs[7][5:]
+
+
+@pytest.mark.parametrize("prompts, each, held", [(10, 3, 3), (9, 8, 8), (1, 60, 3), (3, 100, 0)])
+def test_few_prompts_with_many_answers_hold_out_what_they_can(prompts, each, held, write, prepare):
+    rows = [{"question": f"q {i % prompts}", "answer": f"a {i}"} for i in range(prompts * each)]
+    assert prepare(write(rows), eval_size=None).summary.eval_examples == held
+
+
+def test_inherited_rows_bring_their_prompts_and_a_new_source_gets_its_own(write, tokenizer, tmp_path):
+    def held_out(files, earlier=None):
+        data = DataArguments(dataset=files, eval_size=0.1)
+        return prepare_data(data, tokenizer, max_length=99, seed=len(files), cache_dir=str(tmp_path), earlier=earlier)
+
+    first = held_out([write(pairs(40))])
+    keys = np.array([int(key, 16) for key in first.summary.held_out], np.uint64)
+    again = [{**row, "answer": f"{row['answer']} too"} for row in pairs(40)]
+    files = [write(pairs(40) + again, "more.jsonl"), write(pairs(400, "new"), "new.jsonl")]
+    second = held_out(files, EarlierSplit(OutputFolder("first"), lambda sources: keys, own=False, is_format1=False))
+    before = sides(tokenizer, first)[1]
+    assert sorted(answers(tokenizer, second.eval["more.jsonl"])) == sorted([*before, *(f"{a} too" for a in before)])
+    assert len(second.eval["new.jsonl"]) == pytest.approx(40, abs=2)

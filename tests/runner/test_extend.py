@@ -81,7 +81,8 @@ def test_a_run_without_a_checkpoint_is_not_trained_again_from_the_start(base, tm
     assert result.status == 2 and "cannot be extended" in result.output
 
 
-def test_extend_finds_its_run_among_the_automatic_folders(base, tmp_path):
+def test_extend_takes_the_longest_run_among_the_automatic_folders(base, tmp_path):
     run(base | {"max_steps": 2}, cwd=tmp_path).ok()
-    run(base | {"max_steps": 4, "extend": True}, cwd=tmp_path).ok()
-    assert [checkpoints(folder)[-1] for folder in Path(tmp_path, "outputs").iterdir()] == [4]
+    run(base | {"max_steps": 4}, cwd=tmp_path).ok()
+    run(base | {"max_steps": 6, "extend": True}, cwd=tmp_path).ok()
+    assert [checkpoints(folder)[-1] for folder in sorted(Path(tmp_path, "outputs").iterdir())] == [2, 6]

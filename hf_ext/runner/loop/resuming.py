@@ -42,6 +42,8 @@ class Resuming(Saves):
         stopper = self._stopper()
         out_of_patience = stopper and stopper.early_stopping_patience_counter >= stopper.early_stopping_patience
         if self.state.global_step >= self.state.max_steps or out_of_patience:
+            if self.claim.record.extending and self.state.global_step < self.state.max_steps:
+                say("This run had stopped early, so it goes no further. More steps would not have changed that.")
             self.control.should_training_stop = True  # From a run's last checkpoint, upstream would take one more step.
             return
         super()._run_epoch(*args, **kwargs)

@@ -23,7 +23,7 @@ NAME = "hf_ext_flat"
 _PASSED_ON = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
 
 
-class Row:
+class RowAttention:
     """The kernels for one layout. Their tables are built once and serve every layer, forward and backward."""
 
     def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
@@ -38,13 +38,13 @@ class Row:
 
 
 # Not a context variable: CUDA's backward pass runs on a thread of its own.
-_rows: list[Row] = []
+_rows: list[RowAttention] = []
 
 
 @contextmanager
 def attending(layout: Layout, device: torch.device, keep: bool = False) -> Iterator[None]:
     """Hold this around a micro-batch's forward and backward pass."""
-    _rows.append(Row(layout, device, keep))
+    _rows.append(RowAttention(layout, device, keep))
     try:
         yield
     finally:
