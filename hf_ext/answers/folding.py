@@ -32,16 +32,16 @@ def folded(model: Any, max_memory_MB: int | None = None) -> Iterator[None]:
     room = 0 if "is_folded" in vars(model) else spare_bytes(device, max_memory_MB) // 2
     for layer, base in _linear_layers(model):
         quantized, size = type(base).__name__ in _QUANTIZED, base.in_features * base.out_features
-        if not (packs or quantized or layer is not base) or size * (dtype.itemsize + 12) > room:  # fp32 on the way
+        if size * (dtype.itemsize + 12) > room:  # It is in fp32 on the way.
             continue
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             weight = dequantize_bnb_weight(base.weight, getattr(base, "state", None)) if quantized else base.weight
-            total = None if layer is base else _with_update(layer, weight, dtype)
-            layer, weight = (base, weight.to(dtype)) if total is None else (layer, total)
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64) if packs else weight
+            matrices = _folded_in(weight, low_rank := _low_rank(layer), dtype)
+            held = [torch.ops.mkldnn._reorder_linear_weight(m.contiguous(), 64) if packs else m for m in matrices]
             bias = None if base.bias is None else base.bias.to(dtype)
-        changes.append((layer, "forward", partial(_linear, layer.forward, weight, bias)))
-        room -= size * dtype.itemsize
+        owner = layer if low_rank else base
+        changes.append((owner, "forward", partial(_linear, owner.forward, held, bias)))
+        room -= size * dtype.itemsize if packs or quantized or low_rank or dtype != weight.dtype else 0
     with replaced(*changes):
         yield
 
@@ -58,20 +58,36 @@ def _linear_layers(module: nn.Module) -> Iterator[tuple[Any, Any]]:
             yield from _linear_layers(layer)
 
 
-def _with_update(layer: Any, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """None if the adapter is off, is more than a plain sum, or would be rounded away."""
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if layer.disable_adapters or layer.merged or layer.lora_variant or len(names) != 1 or layer.lora_bias[names[0]]:
-        return None
-    update = (layer.lora_B[names[0]].weight.float() * layer.scaling[names[0]]) @ layer.lora_A[names[0]].weight.float()
-    total = (weight + update).to(dtype)
-    kept = (total - weight.to(dtype)).float().flatten() @ update.flatten()
-    return total if kept >= LEAST_KEPT * (update.flatten() @ update.flatten()) else None
+def _low_rank(layer: Any) -> list[Tensor]:
+    """A and the scaled B, of an adapter that is on and is a plain sum."""
+    names = [name for name in getattr(layer, "active_adapters", []) if name in layer.lora_A]
+    if len(names) != 1 or layer.disable_adapters or layer.merged or layer.lora_variant or layer.lora_bias[names[0]]:
+        return []
+    return [layer.lora_A[names[0]].weight.float(), layer.lora_B[names[0]].weight.float() * layer.scaling[names[0]]]
 
 
-def _linear(own: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):  # Some routers run in fp32.
+def _folded_in(weight: Tensor, low_rank: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The sum alone. If rounding would lose the update, the weight, A and B."""
+    if low_rank:
+        update = low_rank[1] @ low_rank[0]
+        total = (weight + update).to(dtype)
+        kept = (total - weight.to(dtype)).float().flatten() @ update.flatten()
+        if kept >= LEAST_KEPT * (update.flatten() @ update.flatten()):
+            return [total]
+    return [matrix.to(dtype) for matrix in (weight, *low_rank)]
+
+
+def _linear(own: Any, held: list[Tensor], bias: Tensor | None, x: Tensor) -> Tensor:
+    if x.dtype != held[0].dtype and not torch.is_autocast_enabled(x.device.type):  # Some routers run in fp32.
         return own(x)
+    x = x.to(held[0].dtype)
+    out = _product(x, held[0], bias)
+    return out.add_(_product(_product(x, held[1]), held[2])) if held[1:] else out
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if x.is_cpu and x.shape[:-1].numel() > 4:  # An emulated type is quick only while reading the weight is the cost.
+        return nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
     return nn.functional.linear(x, weight, bias)

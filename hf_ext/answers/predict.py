@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import pandas as pd
+import torch
 from tqdm.auto import tqdm
 
 from hf_ext.answers.generate import Answer, generate
@@ -39,6 +40,7 @@ def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]
     return [tokenizer.decode(answer.ids, skip_special_tokens=True) for answer in answers]
 
 
+@torch.inference_mode()
 def answer_all(
     run: OutputFolder,
     model: Any,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from transformers import TextStreamer
 
 from hf_ext.answers.folding import folded
@@ -24,8 +25,8 @@ from hf_ext.system.errors import UserError
 def chat(run: OutputFolder, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float) -> None:
     if system and run.read_run().data["template"] is None:
         raise UserError(f"{run.path} was trained on plain text, which has no system message. Leave out --system.")
-    model, tokenizer = load_to_answer(run)
-    with folded(model, run.read_recipe().get("max_memory_MB")):  # once, for all turns
+    model, tokenizer = load_to_answer(run, in_batches=False)
+    with torch.inference_mode(), folded(model, run.read_recipe().get("max_memory_MB")):  # once, for all turns
         _talk(model, Prompter(run, tokenizer), prompt, system, max_new_tokens, temperature)
 
 

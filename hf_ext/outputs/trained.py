@@ -31,15 +31,18 @@ def load_trained(output_dir: str | Path | OutputFolder) -> tuple[Any, Any]:
     return load_adapted(run, tokenizer, **as_trained(run)), tokenizer
 
 
-def load_to_answer(run: OutputFolder) -> tuple[Any, Any]:
-    """The merged model if there is one, since it is what ships. A type that this machine emulates gives way to fp32."""
+def load_to_answer(run: OutputFolder, in_batches: bool = True) -> tuple[Any, Any]:
+    """The merged model if there is one, since it is what ships.
+
+    For batches, a type that this machine emulates gives way to fp32. A single row gains more from smaller weights.
+    """
     if run.has_merged():
         arguments = model_arguments(run)
         model, tokenizer = load_whole(run.merged, arguments), saved_tokenizer(run.merged, arguments)
     else:
         model, tokenizer = load_trained(run)
     room = spare_bytes(model.device, run.read_recipe().get("max_memory_MB"))
-    if not is_quick(model.dtype, model.device) and 2 * model.get_memory_footprint() < room:
+    if in_batches and not is_quick(model.dtype, model.device) and 2 * model.get_memory_footprint() < room:
         torch.nn.Module.float(model)  # transformers' own refuses a model that has quantized layers.
         for layer in model.modules():
             if hasattr(layer, "compute_dtype"):

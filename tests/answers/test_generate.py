@@ -137,9 +137,14 @@ def test_a_live_adapter_answers_as_in_peft_and_is_left_as_it_was(settings, off):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-@pytest.mark.parametrize(("size", "is_folded"), [(0.05, True), (0.002, False)])
-def test_an_update_that_16_bits_would_round_away_is_not_folded(size, is_folded):
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("size", [0.05, 0.003])
+def test_an_update_is_not_rounded_away_in_16_bits(size, native, monkeypatch):
+    if not native:
+        monkeypatch.setattr("hf_ext.outputs.trained.native_dtypes", lambda device: [])
     model = get_peft_model(lively().bfloat16(), LoraConfig(target_modules=["q_proj"]))
-    layer = disturb(model, size).model.model.layers[0].self_attn.q_proj
-    with folded(model):
-        assert ("forward" in vars(layer)) == is_folded
+    layer, x = disturb(model, size).model.model.layers[0].self_attn.q_proj, torch.randn(4000, 64).bfloat16()
+    update = x.float() @ layer.get_delta_weight("default").T
+    with folded(model), torch.no_grad():
+        effect = layer(x).float() - x.float() @ layer.weight.float().T
+    assert ((effect * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.1)
