@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +55,12 @@ def train(
     """
     signals = Signals()
     with signals.passed_on(), as_found(), naming_full_disk():
-        from hf_ext.runner.from_python import check_callbacks, python_layers
+        from hf_ext.runner.from_python import check_callbacks, python_layers, score_function
         from hf_ext.runner.ownership import refuse_other_settings
         from hf_ext.runner.starting_point import resolve_with_origins
 
         resolved = resolve_with_origins(python_layers(recipe, keys))
+        resolved = replace(resolved, score_function=score_function(recipe, keys))
         refuse_other_settings(resolved)
         with quiet_libraries(resolved.training.get("log_level"), in_host=True):
             return Run(_run(resolved, check_callbacks(callbacks), signals).absolute())

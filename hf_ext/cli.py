@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
             if command == "recipes":
                 recipes(**options)
             elif command == "report":
-                print(printable(str(import_module("hf_ext.report.page").write_report(**options))))
+                import_module("hf_ext.commands.compare").report(**options)
             else:
                 _run_with_libraries(command, options)
     except (RunError, OSError) as error:
@@ -139,6 +139,8 @@ def _parser() -> argparse.ArgumentParser:
     for key in ("dataset_format", "columns", "train_on", "max_length"):
         add(f"--{key}", metavar="VALUE", help="as in a recipe")
     add("--eval_subset", metavar="N", type=_at_least(1), help="score at most N rows of each source")
+    add("--scorer", metavar="S", help="exact, json, tool_calls, number, f1 or file.py:function (default: the run's)")
+    add("--output", metavar="FILE", type=Path, help="write each row's prompt, reference, prediction and score")
     add("--json", dest="as_json", action="store_true", help="print the same as JSON")
 
     add = command("report", "write a run's report.html, or compare several runs")

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from hf_ext.data import format1, prepare_data
+from hf_ext.data import PreparedData, format1, prepare_data
 from hf_ext.data.split import earlier_split
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import training_tokenizer
@@ -14,9 +14,14 @@ from hf_ext.system.errors import RunError
 
 
 def held_out_rows(run: OutputFolder) -> list[Any]:
-    """The rows behind the run's `eval_loss`. There are none if its data has gone or changed."""
+    """The rows behind the run's `eval_loss`."""
+    return [row for source in data.eval.values() for row in source] if (data := held_out_data(run)) else []
+
+
+def held_out_data(run: OutputFolder) -> PreparedData | None:
+    """None if nothing was held out, or if the data has gone or changed."""
     if run.read_metrics().get("eval_loss") is None:
-        return []
+        return None
     record = run.read_run()
     try:
         recipe = resolve_recipe([Layer(str(run.recipe), None, run.read_recipe())])
@@ -31,9 +36,9 @@ def held_out_rows(run: OutputFolder) -> list[Any]:
         )
     except RunError as error:
         say(f"The held-out loss is not measured, since the run's data cannot be read. {error}")
-        return []
+        return None
     same = record.has_data(data.fingerprint, asdict(data.summary))
     if not (same and format1.is_read_as_then(record, data.summary, tokenizer.chat_template)):
         say("The held-out loss is not measured, since the data, or the way it is prepared, has changed.")
-        return []
-    return [row for source in data.eval.values() for row in source]
+        return None
+    return data

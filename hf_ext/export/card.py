@@ -14,6 +14,11 @@ from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import may_write_signed, write_signed
 
 RESULTS = {
+    "initial_score": "Score before training",
+    "score": "Score after training",
+    "scorer": "Scorer",
+    "scored_rows": "Held-out rows scored",
+    "verdict": "Compared with the base",
     "initial_eval_loss": "Held-out loss before training",
     "eval_loss": "Held-out loss after training",
     "merged_eval_loss": "Held-out loss of the merged model",
@@ -66,7 +71,9 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         for source in record.data.get("sources", [])
     ]
     results = [
-        f"| {label} | {round(metrics[key], 4):,} |" for key, label in RESULTS.items() if metrics.get(key) is not None
+        f"| {label} | {_text(value) if isinstance(value, str) else f'{round(value, 4):,}'} |"
+        for key, label in RESULTS.items()
+        if (value := metrics.get(key)) is not None
     ]
     shown = {key: value for key, value in public.items() if not key.startswith(_UNSHOWN)}
     sections = [

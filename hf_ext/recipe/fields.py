@@ -172,7 +172,12 @@ class RunArguments:
     neftune_noise_alpha: float | None = key(None, "Add NEFTune noise of this strength to the embeddings.", ge=0)
     min_lr: float | None = key(None, "A floor under the learning rate, warm-up included.", ge=0)
     early_stopping_patience: int | None = key(
-        None, "Stop after this many evaluations without a better held-out loss.", ge=1
+        None, "Stop after this many evaluations without a better held-out loss, or score.", ge=1
+    )
+    scorer: str | None = key(
+        None,
+        "How held-out answers are scored: exact, json, tool_calls, number, f1, or file.py:function with TRL's "
+        "reward signature. Default: chosen from the answers.",
     )
     resume_from_checkpoint: str | None = key(
         None, "A checkpoint, or a folder of them, to go on from. Default: the newest one in output_dir."
@@ -212,6 +217,7 @@ class Recipe:
     # Those of the settings that were written with a ${VARIABLE}, as written. Its value never leaves the machine.
     unexpanded: dict[str, Any] = field(default_factory=dict)
     files: tuple[Path, ...] = field(default=(), compare=False)  # the recipe's own, and its parents'
+    score_function: Any = field(default=None, compare=False)  # given in Python, where `scorer` holds only its name
 
     @property
     def data_seed(self) -> int:
@@ -219,7 +225,12 @@ class Recipe:
         return self.training.get("data_seed", self.training.get("seed", 42))
 
     @property
+    def steered_by_score(self) -> bool:
+        return self.training.get("metric_for_best_model") in ("score", "eval_score")
+
+    @property
     def steered_by_evaluation(self) -> bool:
-        """Whether the held-out loss decides anything about the model."""
+        """Whether the held-out loss or score decides anything about the model."""
         keeps_best = self.run.early_stopping_patience or self.training.get("load_best_model_at_end")
-        return bool(keeps_best) or self.training.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+        follows = self.training.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+        return bool(keeps_best) or follows or self.steered_by_score

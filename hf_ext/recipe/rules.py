@@ -72,6 +72,7 @@ def _evaluation(values: dict[str, Any]) -> Iterator[Problem]:
         "early_stopping_patience": "early_stopping_patience" in values,
         "load_best_model_at_end": values.get("load_best_model_at_end"),
         "save_strategy": saving == "best",
+        "metric_for_best_model": (by_score := values.get("metric_for_best_model") in ("score", "eval_score")),
         "lr_scheduler_type": values["lr_scheduler_type"] in ("reduce_lr_on_plateau", "greedy"),
     }
     for name in (name for name, uses in users.items() if uses):
@@ -88,8 +89,8 @@ def _evaluation(values: dict[str, Any]) -> Iterator[Problem]:
                 "load_best_model_at_end needs an evaluation at every save. Make save_strategy equal eval_strategy, "
                 "and save_steps a multiple of eval_steps.",
             )
-    if not values.get("metric_for_best_model", "loss").endswith("loss"):
-        yield "metric_for_best_model", "evaluation computes only losses. Set metric_for_best_model to eval_loss."
+    if not (by_score or values.get("metric_for_best_model", "loss").endswith("loss")):
+        yield "metric_for_best_model", "evaluation computes losses and a score. Set it to eval_loss or score."
 
 
 def _schedule(values: dict[str, Any]) -> Iterator[Problem]:

@@ -14,6 +14,7 @@ from hf_ext.system.bundled import DS_CONFIGS, RECIPES
 from hf_ext.system.errors import UserError
 
 SOURCE_KEYS = keys_of(Source)
+SCORER_NAMES = ("exact", "json", "tool_calls", "number", "f1")
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _UNSET = ("", "~", "null", "none")
@@ -140,6 +141,8 @@ def _path(name: str, text: str, where: str, folder: Path | None) -> str:
         return os.path.expanduser(text) if name == "output_dir" else os.path.abspath(os.path.expanduser(text))
     if name == "chat_template":
         return _template(text, where, folder)
+    if name == "scorer":
+        return scorer_named(text, where, folder)
     if name == "deepspeed":
         bundled = sorted(path.stem for path in DS_CONFIGS.glob("*.json"))
         stem = text.removeprefix("ds_configs/").removesuffix(".json")
@@ -151,6 +154,19 @@ def _path(name: str, text: str, where: str, folder: Path | None) -> str:
     if name in _FREE_FORM:
         raise UserError(f'{where}: {name} must be an object, such as {{"name": 1}}, with double quotes.')
     return _input(name, text, where, folder) if name in _MODELS else text
+
+
+def scorer_named(text: str, where: str, folder: Path | None) -> str:
+    """A built-in one, a file's function with its full path, or `function()` for one that was given in Python."""
+    file, _, function = text.strip().rpartition(":")
+    if file.endswith(".py") and function.isidentifier():
+        return f"{_input('scorer', file, where, folder, ' Correct the path.')}:{function}"
+    if text.strip().lower() in SCORER_NAMES:
+        return text.strip().lower()
+    if text.endswith("()"):
+        return text
+    known = f"{', '.join(SCORER_NAMES)} or file.py:function"
+    raise UserError(f"{where}: scorer is {shown(text)}, but must be {known}.{did_you_mean(text, SCORER_NAMES)}")
 
 
 def _template(text: str, where: str, folder: Path | None) -> str:

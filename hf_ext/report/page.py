@@ -16,9 +16,23 @@ from hf_ext.outputs.named import check_named, inputs_of, replacing_named
 from hf_ext.outputs.owned import may_write_signed, signed, write_signed
 from hf_ext.report.charts import Chart, Line, Point, chart
 from hf_ext.report.excerpts import shorten
+from hf_ext.report.verdict import score_line, shown, tables
 from hf_ext.system.errors import UserError
 
 SMALL_CHARTS = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens a second"}
+COMPARED = {
+    "verdict": ("Verdict", ""),
+    "scorer": ("Scorer", ""),
+    "scored_rows": ("Rows scored", ","),
+    "initial_score": ("Score before", ".3f"),
+    "score": ("Score after", ".3f"),
+    "initial_eval_loss": ("Held-out loss before", ".3f"),
+    "eval_loss": ("Held-out loss after", ".3f"),
+    "train_loss": ("Training loss", ".3f"),
+    "steps": ("Steps", ","),
+    "tokens_per_second": ("Tokens a second", ",.0f"),
+    "train_runtime": ("Seconds", ",.0f"),
+}
 
 
 @dataclass(frozen=True)
@@ -55,31 +69,47 @@ class Run:
     @property
     def figures(self) -> dict[str, Any]:
         """metrics.json, with the log's values standing in for what an unfinished run has yet to write."""
-        logged = {key: dict(self.logged(key)) for key in ("loss", "eval_loss", "tokens_per_second")}
+        logged = {key: dict(self.logged(key)) for key in ("eval_loss", "tokens_per_second")}
         latest = {key: values[max(values)] for key, values in logged.items() if values}
+        if losses := self.logged("loss"):  # Each is the mean of the steps since the one before.
+            steps = [0, *(step for step, _ in losses)]
+            latest["train_loss"] = sum((step - steps[i]) * loss for i, (step, loss) in enumerate(losses)) / steps[-1]
         return {"initial_eval_loss": logged["eval_loss"].get(0), **latest, **self.metrics}
+
+    @property
+    def results(self) -> dict[str, str]:
+        """Its column in a comparison."""
+        return {
+            title: "–" if (value := self.figures.get(key)) is None else format(value, form)
+            for key, (title, form) in COMPARED.items()
+        }
+
+
+def read_runs(output_dirs: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    folders = [OutputFolder(output_dir) for output_dir in output_dirs]
+    names = Counter(folder.path.resolve().name for folder in folders)
+    return [
+        Run.read(folder, name if names[name := folder.path.resolve().name] == 1 else str(folder.path))
+        for folder in folders
+    ]
 
 
 def write_report(output_dirs: Sequence[str | os.PathLike[str]], output: str | Path | None = None) -> Path:
     """By default one run's page goes into its folder, and a comparison into the working folder or `output`."""
-    folders = [OutputFolder(output_dir) for output_dir in output_dirs]
-    names = Counter(folder.path.resolve().name for folder in folders)
-    runs = [
-        Run.read(folder, name if names[name := folder.path.resolve().name] == 1 else str(folder.path))
-        for folder in folders
-    ]
+    runs = read_runs(output_dirs)
     pages = Environment(
         loader=PackageLoader("hf_ext.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    pages.filters.update(shorten=shorten, tick=_tick, setting=lambda value: json.dumps(value, ensure_ascii=False))
-    page = pages.get_template("page.html").render(runs=runs, charts=_charts(runs), differing=_differing(runs))
+    pages.filters.update(shorten=shorten, tick=_tick, setting=setting)
+    pages.globals.update(shown=shown, score_line=score_line, tables=tables)
+    page = pages.get_template("page.html").render(runs=runs, charts=_charts(runs), differing=differing(runs))
     if output is not None and not os.path.isdir(output) and not str(output).endswith(os.sep):
         path = Path(output)
         check_named("--output", path, {file: what for run in runs for file, what in inputs_of(run.recipe).items()})
         with replacing_named(path) as draft:
             draft.write_bytes(signed(page + "\n", "page"))
         return path
-    path = folders[0].report if len(runs) == 1 else Path("comparison.html")
+    path = OutputFolder(output_dirs[0]).report if len(runs) == 1 else Path("comparison.html")
     path = Path(output, path.name) if output else path
     if not may_write_signed(path):
         raise UserError(f"{path} is not as hf_ext wrote it, so it stays. To replace it, name it with --output.")
@@ -104,7 +134,11 @@ def _charts(runs: list[Run]) -> list[Chart]:
     return [found for found in charts if found]
 
 
-def _differing(runs: list[Run]) -> list[str]:
+def setting(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def differing(runs: list[Run]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.recipe)
     return [key for key in keys if any(run.recipe.get(key) != runs[0].recipe.get(key) for run in runs)]
 

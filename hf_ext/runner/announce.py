@@ -8,7 +8,9 @@ from typing import Any
 from transformers.trainer_pt_utils import get_model_param_count
 
 from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.owned import read_json
 from hf_ext.recipe import Recipe
+from hf_ext.report.verdict import score_line
 from hf_ext.system.console import say
 
 LABEL_WIDTH = 9
@@ -37,11 +39,13 @@ def say_plan(trainer: Any) -> None:
 
 def say_result(recipe: Recipe, folder: OutputFolder, addresses: list[str]) -> None:
     metrics = folder.read_metrics()
-    losses = [f"{metrics['train_loss']:.3f} in training"] if metrics.get("train_loss") else []
+    losses = [f"{metrics['train_loss']:.3f} in training, on average"] if metrics.get("train_loss") else []
     if metrics.get("eval_loss") is not None:
         stages = {"initial_eval_loss": "before", "eval_loss": "after", "merged_eval_loss": "merged"}
         shown = [f"{metrics[key]:.3f} {when}" for key, when in stages.items() if metrics.get(key) is not None]
         losses.append(f"held out {', '.join(shown)}")
+    samples = read_json(folder.samples)
+    scores, verdict = samples.get("scores"), samples.get("verdict")
     trained = ""
     if metrics:
         speed = f"{duration(metrics['train_runtime'])}, {metrics['tokens_per_second']:,.0f} tokens/s"
@@ -51,6 +55,8 @@ def say_result(recipe: Recipe, folder: OutputFolder, addresses: list[str]) -> No
     _say_rows(
         Trained=trained,
         Loss="; ".join(losses),
+        Score=score_line(scores) if scores else "",
+        Verdict="\n".join([verdict["summary"], *verdict["advice"]]) if verdict else "",
         Model=str(folder.final),
         Merged=str(folder.merged) if folder.has_merged() else "",
         Pushed=" ".join(addresses),

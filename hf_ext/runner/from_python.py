@@ -19,6 +19,7 @@ import transformers
 import xxhash
 from filelock import FileLock
 
+from hf_ext.answers.exam import scorer_name
 from hf_ext.data.cache import cache_root
 from hf_ext.outputs import owned, stored_rows
 from hf_ext.recipe.fields import Source
@@ -46,6 +47,7 @@ def python_layers(start: Any, keys: Mapping[str, Any]) -> list[Layer]:
         raise UserError("hf_ext.train starts from one recipe: a name, a path or a dict. Give data as dataset=...")
 
     def layer(where: str, values: dict[str, Any]) -> Layer:
+        values = values | ({"scorer": scorer_name(values["scorer"])} if callable(values.get("scorer")) else {})
         plain = {key: _plain(value, f"{where}: {key}") for key, value in values.items() if key not in REMARKS}
         return Layer(where, None, as_written(plain))
 
@@ -55,6 +57,12 @@ def python_layers(start: Any, keys: Mapping[str, Any]) -> list[Layer]:
     for values in given.values():
         values |= {key: _sources(key, values[key], cache_dir) for key in _SPLITS if key in values}
     return [*layers[: -len(given)], *(layer(where, values) for where, values in given.items())]
+
+
+def score_function(start: Any, keys: Mapping[str, Any]) -> Any:
+    """The scorer, if it is given as a function. The layers hold only its name."""
+    scorer = {**(start if isinstance(start, Mapping) else {}), **keys}.get("scorer")
+    return scorer if callable(scorer) else None
 
 
 def check_callbacks(callbacks: Any) -> list[Any]:

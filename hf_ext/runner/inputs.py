@@ -51,6 +51,12 @@ def prepare(recipe: Recipe, earlier: EarlierSplit | None) -> tuple[Any, Prepared
             "Set eval_size or eval_dataset."
         )
     known = ["eval_loss", *(f"eval_{name}_loss" for name in data.eval if len(data.eval) > 1)]
+    known += ["eval_score"] if data.questions else []
+    if (recipe.run.scorer or recipe.steered_by_score) and data.eval and not data.questions:
+        raise UserError(
+            f"{recipe.name}: no held-out row is a prompt with a whole answer, so there is no score. "
+            "Remove scorer and metric_for_best_model, or raise max_length if answers are cut."
+        )
     metric = recipe.training.get("metric_for_best_model", "loss")
     if f"eval_{metric.removeprefix('eval_')}" not in known:
         raise UserError(f'{recipe.name}: metric_for_best_model is "{metric}". Use one of {", ".join(known)}.')

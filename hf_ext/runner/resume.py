@@ -47,6 +47,8 @@ def other_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
     harmless |= {key for key in _CONFIGS if key in saved and os.path.isdir(now.get(key, ""))}
     if not recipe.steered_by_evaluation:
         harmless |= _EVALUATION_TIMES
+    if not recipe.steered_by_score:
+        harmless.add("scorer")
     if recipe.run.examples_per_step:
         harmless.add("per_device_train_batch_size")
     keys = {key for key in (saved.keys() | now.keys()) - harmless if not key.startswith(_HARMLESS_PREFIXES)}

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 
+from hf_ext.answers.exam import load_scorer
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
 from hf_ext.engines.devices import describe_devices, engine_name, join_ranks
 from hf_ext.engines.settings import optimizer_override, settle_settings
@@ -22,6 +23,7 @@ from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe import Recipe
 from hf_ext.runner.inputs import Inputs, step_batches, steps_and_warmup
+from hf_ext.runner.loop.scoring import Scoring
 from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.resume import Attempt, contents, plan_unless, refuse_other_engine
@@ -70,6 +72,7 @@ def build_trainer(
     """With its model loaded. `callbacks` are the user's own."""
     recipe = replace(recipe, model=at_commits(recipe.model, claim.record.commits))
     tokenizer, data = inputs.tokenizer, inputs.data
+    scorer = recipe.score_function or load_scorer(recipe.run.scorer)
     settings = settle_settings(recipe, data.train)
     batches = step_batches(recipe, data, tokenizer, settings)
     steps, warmup = steps_and_warmup(recipe, batches)
@@ -93,6 +96,8 @@ def build_trainer(
         callbacks=[*_callbacks(recipe, claim.record), *callbacks],
         optimizer_cls_and_kwargs=optimizer_override(recipe, args),
     )
+    trainer.scoring = Scoring(trainer, data, scorer)
+    trainer.add_callback(trainer.scoring)
     direct_trackers(trainer, recipe, claim)
     return trainer
 
@@ -125,8 +130,10 @@ def _evaluation_settings(recipe: Recipe, holds_out: bool, resumes: bool) -> dict
         settings["eval_strategy"] = "no"
     if patient or given.get("save_strategy") == "best":
         settings["metric_for_best_model"] = given.get("metric_for_best_model", "eval_loss")
-    if patient and given.get("save_strategy") != "no":
+    if (patient or recipe.steered_by_score) and given.get("save_strategy") != "no":
         settings["load_best_model_at_end"] = given.get("load_best_model_at_end", True)
+    if recipe.steered_by_score and given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
+        settings["lr_scheduler_kwargs"] = {"mode": "max"} | given.get("lr_scheduler_kwargs", {})
     return settings
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from hf_ext.data import PreparedData
 from hf_ext.export.final import export_final
 from hf_ext.export.origin import origin_of_run
-from hf_ext.report.samples import Samples
 from hf_ext.runner.loop.divergence import check_weights, diverged
 from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.runner.takeover import set_earlier_merge_aside
@@ -17,8 +16,6 @@ from hf_ext.system.ranks import failing_together, gather_numbers
 def train(trainer: RunTrainer, data: PreparedData) -> None:
     claim, folder, records, tokenizer = trainer.claim, trainer.claim.folder, trainer.records, trainer.processing_class
     origin = origin_of_run(trainer.recipe.model, trainer.recipe.settings, claim.record)
-    samples = Samples(trainer, tokenizer, data, folder)
-    trainer.add_callback(samples)
     with trainer.signals.deferred():
         try:
             trainer.train(resume_from_checkpoint=str(claim.checkpoint) if claim.checkpoint else None)
@@ -41,7 +38,7 @@ def train(trainer: RunTrainer, data: PreparedData) -> None:
     trainer.say_if_16_bits_lose_the_gain(metrics)
     records.take_over()
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids, origin)
-    samples.finish(trainer.losses)
+    metrics |= trainer.scoring.finish(final_step, metrics["eval_loss"]) if data.eval else {}
     with failing_together(folder.path):
         if trainer.is_world_process_zero():
             set_earlier_merge_aside(folder)

@@ -47,6 +47,7 @@ def test_each_source_gets_the_stock_models_loss_perplexity_and_accuracy(learned,
     tokenizer = AutoTokenizer.from_pretrained(model_dir)
     for name, pairs in sources.items():
         for which, model in models.items():
+            del found[name][which]["score"]
             assert found[name][which] == pytest.approx(by_hand(model, tokenizer, pairs), rel=1e-4)
 
 
@@ -74,7 +75,7 @@ def test_the_table_shows_a_subset_of_a_file_with_named_columns(learned, tmp_path
     sheet.write_text("Ask,Reply\n" + "blue dog,runs\n" * 5)
     columns = '{"prompt": "Ask", "completion": "Reply"}'
     assert main(["eval", str(learned), "--dataset", str(sheet), "--columns", columns, "--eval_subset", "2"]) == 0
-    base, trained = capsys.readouterr().out.splitlines()[-2:]
+    base, trained = capsys.readouterr().out.splitlines()[2:4]
     assert base.split()[:2] == ["[red]new.csv", "base"]
     assert "2 examples" in trained and "100.0%" in trained
 

@@ -17,6 +17,7 @@ from transformers import TrainerCallback
 
 import hf_ext.model
 import hf_ext.runner.train
+from hf_ext.answers.generate import Answer
 from hf_ext.trainer import Trainer
 from tests.engines.jobs import run_recipe
 from tests.engines.ranks import LAUNCHERS, Jobs
@@ -103,7 +104,7 @@ def held_by_phase(folder, stock=False, **settings):
 
     with (
         patch("hf_ext.runner.train.train", watched),
-        patch("hf_ext.report.samples.choose_prompts", lambda *_: []),
+        patch("hf_ext.answers.exam.generate", lambda _, prompts, *__, **___: [Answer([], False)] * len(prompts)),
         patch("hf_ext.runner.start.load_model", census.during("loading", hf_ext.model.build.load_model)),
         patch("hf_ext.runner.train.export_final", census.during("final", hf_ext.runner.train.export_final)),
         patch.object(Trainer, "_save_checkpoint", census.during("checkpoint", Trainer._save_checkpoint)),

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import hf_ext
-from hf_ext.report import samples
 from hf_ext.runner import inputs
+from hf_ext.runner.loop import scoring
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system import ending, ranks
@@ -76,7 +76,7 @@ class Breaks(Fault):
         def fail(*args, **kwargs):
             raise self.kind("only here")
 
-        owners = {"check_settings": workload, "prepare_pinned": inputs, "answer_limit": samples}
+        owners = {"check_settings": workload, "prepare_pinned": inputs, "affordable": scoring}
         setattr(owners[self.what], self.what, fail)
 
 
@@ -166,7 +166,7 @@ def test_under_ddp_a_bug_on_one_rank_is_no_reason_for_the_stock_step(settings, f
 
 def test_a_sharded_run_goes_on_when_the_samples_fail_on_one_rank(settings, tmp_path):
     settings |= {"fsdp": True, "eval_dataset": settings["dataset"], "eval_size": None}
-    output = run(settings, Planned(), Breaks(rank=1, what="answer_limit"), ranks=2).ok().output
+    output = run(settings, Planned(), Breaks(rank=1, what="affordable"), ranks=2).ok().output
     assert output.count("Could not write the sample answers (ValueError: only here)") == 2  # before and after
     assert_same_update(tmp_path)
 

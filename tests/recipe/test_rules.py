@@ -18,7 +18,7 @@ from hf_ext.recipe import load_recipe
         ({"early_stopping_patience": 2, "eval_size": 0}, "needs held-out data"),
         ({"lr_scheduler_type": "reduce_lr_on_plateau"}, "Set eval_steps"),
         ({"load_best_model_at_end": True, "eval_steps": 30, "save_steps": 50}, "multiple of eval_steps"),
-        ({"metric_for_best_model": "accuracy"}, "only losses"),
+        ({"metric_for_best_model": "accuracy"}, "losses and a score"),
         ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 2}}, "cycles"),
         ({"lr_scheduler_type": "cosine_with_min_lr"}, "min_lr"),
         ({"push_to_hub": True}, "Set hub_model_id"),

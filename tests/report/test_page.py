@@ -103,7 +103,9 @@ def test_several_folders_give_one_comparison_with_their_differing_settings(learn
         run = shutil.copytree(learned, tmp_path / name)
         (run / "recipe.json").write_text(json.dumps(read(run / "recipe.json") | {"learning_rate": rate}))
     assert main(["report", "slow", "fast"]) == 0
-    assert capsys.readouterr().out == "comparison.html\n"
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines[0] == ["slow", "fast"] and ["Score", "after", "1.000", "1.000"] in lines
+    assert lines[-2:] == [["learning_rate", "0.001", "0.1"], ["comparison.html"]]
     text = text_of(tmp_path / "comparison.html")
     assert "Settings that differ Key slow fast learning_rate 0.001 0.1 Answers" in text
     assert "slow runs fast runs" in text and "may not be comparable" not in text

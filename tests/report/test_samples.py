@@ -1,12 +1,11 @@
 import pytest
 import torch
-from datasets import Dataset
 from peft import AutoPeftModelForCausalLM
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_ext.report.excerpts import Span, spans
-from hf_ext.report.samples import Samples, choose_prompts
+from hf_ext.runner.loop.scoring import Scoring
 from tests.commands.runs import ANSWERS, learned, train
 from tests.runner.faults import Signal
 from tests.runner.forked import read, run
@@ -56,7 +55,7 @@ def test_the_highest_losses_are_those_of_the_stock_model_in_order(learned):
 def test_samples_do_not_change_training_and_their_failure_does_not_end_it(
     settings, straight, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(Samples, "_answers", lambda self: 1 / 0)
+    monkeypatch.setattr(Scoring, "_replies", lambda *_: 1 / 0)
     monkeypatch.setattr("hf_ext.runner.deliver.write_report", lambda folders: 1 / 0)
     weights = "final/adapter_model.safetensors"
     assert (train(tmp_path, **settings) / weights).read_bytes() == (straight / weights).read_bytes()
@@ -76,17 +75,6 @@ def test_sharded_ranks_give_the_same_answers_before_training(engine, settings, s
     samples = read(tmp_path / "samples.json")
     assert samples["before"] == read(straight / "samples.json")["before"]
     assert len(samples["after"]) == 3
-
-
-def test_prompts_are_the_shortest_of_each_source_in_turn_within_a_budget():
-    def source(*lengths):
-        rows = [{"input_ids": [3] * n + [4, 5], "labels": [-100] * n + [4, -100], "length": n + 2} for n in lengths]
-        return Dataset.from_list(rows)
-
-    held_out = {"a": source(30, 10, 20), "b": source(40, 50)}
-    chosen = {tokens: [len(prompt.ids) for prompt in choose_prompts(held_out, tokens)] for tokens in (120, 119, 1)}
-    assert chosen == {120: [10, 40, 20], 119: [10, 40], 1: [10]}
-    assert choose_prompts(held_out, 1)[0].reference == [4]
 
 
 def test_spans_keep_the_space_that_sentencepiece_drops_at_a_start():

@@ -43,7 +43,8 @@ def test_piped_output_is_the_plan_plain_progress_lines_and_the_result(base, tmp_
     assert len(steps) == 10
     assert re.fullmatch(r"step 12/12  loss \d\.\d{3}  [\d,]+ tokens/s  0s left", steps[-1])
     labels = [line.split()[0] for line in lines if line not in steps and not line.startswith(" ")]
-    assert " ".join(labels) == "Model Data Steps Machine Plan Output Held-out Trained Loss Model Report Try Load"
+    result = "Trained Loss Score Verdict Model Report Try Load"
+    assert " ".join(labels) == f"Model Data Steps Machine Plan Output Held-out {result}"
     assert all(len(line) <= 80 for line in lines if str(base["model_name_or_path"]) not in line)
 
 

@@ -15,6 +15,7 @@ LEAST_GAIN = 1e-3
 class HeldOutLosses(FullMemory):
     losses: dict[str, list[Any]] = {}  # each held-out example's, by source, as of `losses_step`
     losses_step = -1
+    scoring: Any  # the run's Scoring
 
     def measure_held_out(self) -> None:
         with self._outliving_full_memory():
@@ -35,6 +36,8 @@ class HeldOutLosses(FullMemory):
         self.measure_held_out()
         self.losses_step = self.state.global_step
         metrics = self.held_out_metrics()
+        if self.recipe.steered_by_score:
+            metrics["eval_score"] = self.scoring.score()
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

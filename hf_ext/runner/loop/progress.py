@@ -56,7 +56,8 @@ class Progress(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         if state.global_step < state.max_steps:  # The closing lines give the last one.
             when = f"at step {state.global_step}" if state.global_step else "before training"
-            say(f"Held-out loss {when}: {metrics['eval_loss']:.3f}")
+            score = f", score {metrics['eval_score']:.3f}" if "eval_score" in metrics else ""
+            say(f"Held-out loss {when}: {metrics['eval_loss']:.3f}{score}")
 
     def close(self) -> None:
         if self.bar is not None:
