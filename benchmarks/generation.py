@@ -39,7 +39,7 @@ SUBJECTS = ["rivers", "bread", "chess", "volcanoes", "bicycles", "the moon", "be
 TASKS = [
     "Write one sentence about {}.",
     "Describe {} briefly.",
-    "Write a short poem about {}.",
+    "Tell me two things about {}.",
     "Explain {} in detail.",
 ]
 
@@ -109,7 +109,7 @@ def labels(folder):
     chats = [
         [{"role": "system", "content": system}, {"role": "user", "content": row["prompt"]}] for row in tickets(200, 1)
     ]
-    compare("200 rows, 200-token system prompt", runs, chats, 16, [4, 16, 64])
+    compare("200 rows, 200-token system prompt", runs, chats, 16, [8, 32])
 
 
 def assistant(folder):
@@ -123,7 +123,7 @@ def long(folder):
         [{"role": "system", "content": f"{number} is your number."}, {"role": "user", "content": question}]
         for number, question in enumerate(questions)
     ]
-    compare("32 long answers, no shared prefix", assistant(folder), chats, 384, [16, 32])
+    compare("32 long answers, no shared prefix", assistant(folder), chats, 512, [16, 32])
 
 
 def chat(folder):

@@ -19,6 +19,7 @@ from hf_ext.step.memory.budget import spare_bytes
 from hf_ext.system.attributes import replaced
 
 LEAST_KEPT = 0.95  # of an adapter's update, once its sum with the weight is rounded to 16 bits
+KERNEL_BYTES = 200 * 2**20  # what oneDNN may come to keep
 _QUANTIZED = ("Linear4bit", "Linear8bitLt")
 
 
@@ -29,7 +30,8 @@ def folded(model: Any, max_memory_MB: int | None = None) -> Iterator[None]:
     changes: list[tuple[Any, str, Any]] = [(model, "is_folded", True)]
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
     packs = device.type == "cpu" and torch.backends.mkldnn.is_available() and is_quick(dtype, device)
-    room = 0 if "is_folded" in vars(model) else spare_bytes(device, max_memory_MB) // 2
+    mapped = model.get_memory_footprint() if device.type == "cpu" else 0  # Weights count only once they are read.
+    room = 0 if "is_folded" in vars(model) else (spare_bytes(device, max_memory_MB) - mapped - KERNEL_BYTES) // 2
     for layer, base in _linear_layers(model):
         quantized, size = type(base).__name__ in _QUANTIZED, base.in_features * base.out_features
         if size * (dtype.itemsize + 12) > room:  # It is in fp32 on the way.

@@ -13,7 +13,7 @@ from transformers import DynamicCache, GenerationMixin, StopStringCriteria
 from hf_ext.answers.batches import Batches
 from hf_ext.answers.folding import folded
 from hf_ext.model.pretrained import context_length
-from hf_ext.step.memory.budget import spare_bytes
+from hf_ext.step.memory.budget import Watermark, budget_bytes, spare_bytes
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,13 @@ def generate(
 
     def answer_all(inner: Any, *_: Any, **__: Any) -> None:
         decoder = _Decoder(inner, settings, synced_gpus, ends, streamer)
+        watermark = Watermark(budget_bytes(torch.device("cpu"), max_memory_MB if inner.device.type == "cpu" else None))
         batches = Batches(inner, prompts, limit, decoder.cache_of)
         for batch in batches.within(spare_bytes(inner.device, max_memory_MB)):
             for row, answer in decoder.answer([prompts[index] for index in batch], batches):
                 answers[batch[row]] = answer
                 on_answer(batch[row], answer)
+                watermark.check()  # Each number of rows has matmul kernels of its own.
         decoder.wait_for_ranks()
 
     # PEFT and FSDP make a model ready in its `generate`, so all batches run inside one call of that.

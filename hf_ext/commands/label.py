@@ -14,6 +14,7 @@ from hf_ext.answers.predict import answer_all, require_room
 from hf_ext.answers.prompts import Prompter
 from hf_ext.data.cache import cache_root
 from hf_ext.data.cells import plain
+from hf_ext.data.questions import final_answer
 from hf_ext.data.read.row import Row
 from hf_ext.data.read.sources import find_files
 from hf_ext.model.pretrained import context_length
@@ -25,6 +26,7 @@ from hf_ext.recipe.fields import Source
 from hf_ext.system.console import say
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError
+from hf_ext.system.kernel_caches import bound_kernel_caches
 
 SOURCE_KEYS = ("path", "encoding", "sheet", "name", "split", "revision")
 
@@ -37,6 +39,7 @@ def label(run: OutputFolder, dataset: str, output: Path, max_new_tokens: int) ->
     check_named(
         "--output", output, inputs_of(run.read_recipe()) | inputs_of({"dataset": os.path.expanduser(source.path)})
     )
+    bound_kernel_caches()
     prompter = Prompter(run, saved_tokenizer(run.final, arguments))
     rows = _read(source, prompter, arguments.cache_dir)
     table = [row.values for row in rows]
@@ -63,7 +66,7 @@ def label(run: OutputFolder, dataset: str, output: Path, max_new_tokens: int) ->
     if cut := sum(answer.cut for answer in answers.values()):
         say(f"Answers cut short by --max_new_tokens {max_new_tokens:,} or the model's context: {cut:,}.")
     if labels:
-        say(f"Answers that are no known label: {sum(text.strip() not in labels for text in texts.values()):,}.")
+        say(f"Answers that are no known label: {sum(final_answer(text) not in labels for text in texts.values()):,}.")
     return output
 
 

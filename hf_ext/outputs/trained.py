@@ -42,7 +42,7 @@ def load_to_answer(run: OutputFolder, in_batches: bool = True) -> tuple[Any, Any
     else:
         model, tokenizer = load_trained(run)
     room = spare_bytes(model.device, run.read_recipe().get("max_memory_MB"))
-    if in_batches and not is_quick(model.dtype, model.device) and 2 * model.get_memory_footprint() < room:
+    if in_batches and not is_quick(model.dtype, model.device) and 3 * model.get_memory_footprint() < room:
         torch.nn.Module.float(model)  # transformers' own refuses a model that has quantized layers.
         for layer in model.modules():
             if hasattr(layer, "compute_dtype"):
