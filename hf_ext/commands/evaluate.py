@@ -1,7 +1,7 @@
 """`hf-ext eval`: a trained model's score, loss, perplexity and token accuracy beside its base's."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +35,6 @@ from hf_ext.system.heap import release_memory
 from hf_ext.trainer import Trainer, TrainingArguments
 
 
-@dataclass(frozen=True)
-class Source:
-    rows: Any  # tokenized, for the loss
-    exam: Exam
-
-
 def evaluate(
     run: OutputFolder, as_json: bool, eval_subset: int | None, scorer: str | None, output: Path | None, **data_keys: Any
 ) -> None:
@@ -63,7 +57,7 @@ def evaluate(
         prepared, labels = {"held out": held_out}, held_out.summary.labels
     else:
         raise UserError(f"{run.path} has no held-out rows to score. Name some data with --dataset.")
-    sources = {}
+    exams, examples = {}, {}
     for name, data in prepared.items():
         rows = data.train if data_keys else [row for part in data.eval.values() for row in part][:eval_subset]
         data = replace(data, summary=replace(data.summary, labels=labels))
@@ -74,7 +68,7 @@ def evaluate(
             say(
                 f"{name}: {len(rows) - len(questions):,} examples have no score, being plain text or cut at max_length."
             )
-        sources[name] = Source(rows, Exam.of(data, questions, tokenizer, chosen))
+        examples[name], exams[name] = rows, Exam.of(data, questions, tokenizer, chosen)
 
     args, replies, losses = _arguments(run), {}, {}
     most = run.read_recipe().get("max_memory_MB")
@@ -83,18 +77,18 @@ def evaluate(
         # The base is held as for training, with some of its weights in fp32.
         mixed = which == "base" and (args.bf16 or args.fp16)
         with torch.autocast(args.device.type, torch.float16 if args.fp16 else torch.bfloat16, enabled=mixed):
-            replies[which] = {name: source.exam.ask(model, max_memory_MB=most) for name, source in sources.items()}
+            replies[which] = {name: exam.ask(model, max_memory_MB=most) for name, exam in exams.items()}
         trainer = Trainer(model=_as_saved(model, run) if which == "trained" else model, args=args)
-        losses[which] = {name: trainer.example_losses(source.rows) for name, source in sources.items()}
+        losses[which] = {name: trainer.example_losses(rows) for name, rows in examples.items()}
         del model, trainer
         release_memory()
 
     found, answered = {}, []
-    for name, source in sources.items():
+    for name, exam in exams.items():
         own = {which: replies[which][name] for which in ("base", "trained")}
-        scores = results(source.exam, labels, own) if source.exam.questions else {}
+        scores = results(exam, labels, own) if exam.questions else {}
         verdict = judge(scores, *([row.loss_sum / (row.labelled or 1) for row in losses[m][name]] for m in own))
-        answered += _answered(source.exam, own["trained"], scores)
+        answered += _answered(exam, own["trained"], scores)
         found[name] = {m: _means(losses[m][name]) | {"score": scores[m]["score"] if scores else None} for m in own}
         for which in own if scores else ():
             del scores[which]["marks"]

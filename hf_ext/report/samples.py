@@ -35,8 +35,8 @@ def shown_answers(exam: Exam, replies: dict[str, list[Reply]], scores: dict[str,
     after = scores.get("trained", {}).get("marks", [])
     before = scores.get("base", {}).get("marks", after)
     best = max([1, *filter(None, after)])
-    wrong = [(mark, -(before[i] or 0), i) for i, mark in enumerate(after) if mark is not None and mark < best]
-    mistakes = listed([i for *_, i in heapq.nsmallest(WORST, wrong)])
+    wrong = [(mark, -(before[i] or 0), -i) for i, mark in enumerate(after) if mark is not None and mark < best]
+    mistakes = listed([-i for *_, i in heapq.nsmallest(WORST, wrong)])  # from the end, since the first are shown anyway
     return listed(range(min(SHOWN, len(exam.questions)))) | {"mistakes": mistakes}
 
 

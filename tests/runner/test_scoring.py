@@ -106,6 +106,13 @@ def test_two_ranks_share_the_questions(classifier, settings, tmp_path):
     assert read(tmp_path / "samples.json")["scores"] == read(classifier / "samples.json")["scores"]
 
 
+def test_a_sharded_run_is_steered_by_fewer_rows_than_it_has_ranks(settings, tmp_path):
+    keys = {"fsdp": True, "metric_for_best_model": "score", "eval_steps": 1, "eval_subset": 1, "max_steps": 2}
+    run(settings | keys | {"output_dir": tmp_path}, ranks=2).ok()
+    metrics = read(tmp_path / "metrics.json")
+    assert (metrics["scored_rows"], metrics["score"]) == (1, logged(tmp_path, "eval_score")[metrics["final_step"]])
+
+
 def test_the_score_keeps_the_best_checkpoint_and_stops_early(settings, tmp_path):
     marks = iter([0.1, 0.1, 0.2, 0.9, 0.3, 0.4, 0.1, 0.9])  # twice before training, and at the end for both models
 
