@@ -61,8 +61,10 @@ def generate(
                 watermark.check()  # Each number of rows has matmul kernels of its own.
         decoder.wait_for_ranks()
 
+    # The head gets a slice of the last layer's output, for which a CPU would copy its weight once for each row.
+    compact = model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     # PEFT and FSDP make a model ready in its `generate`, so all batches run inside one call of that.
-    with nullcontext() if synced_gpus else folded(model, max_memory_MB):
+    with compact, nullcontext() if synced_gpus else folded(model, max_memory_MB):
         model.generate(input_ids=torch.tensor([[0]], device=model.device), custom_generate=answer_all, **settings)
     return [answers[index] for index in range(len(prompts))]
 
