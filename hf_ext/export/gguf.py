@@ -28,7 +28,7 @@ from hf_ext.system.errors import RunError, UserError
 
 FILE, CONVERTER = "model.gguf", "convert_hf_to_gguf.py"
 CREATED = ".ollama.json"  # in the run's folder: the id that Ollama gave each name that was made from here
-QUESTIONS = ["What is a compass?", "Count from 11 to 15.", "Name three rivers.", "Where is my order 4821?"]
+QUESTIONS = ["What is a compass?", "Count from 11 to 15.", 'Say "hello" (in French).', "Where is my order 4821?"]
 CHECKED_PROMPTS, CHECKED_TOKENS = 20, 16
 
 
@@ -137,9 +137,8 @@ def _check(run: OutputFolder, prompter: Prompter, server: str, quantize: str | N
     rows = held_out_rows(run)[: CHECKED_PROMPTS - len(QUESTIONS)] if prompter.is_chat else []
     questions = [[{"role": "user", "content": text}] if prompter.is_chat else text for text in QUESTIONS]
     prompts = [prompter.ids(question) for question in [*rows, *questions]]
-    ours = [
-        tokenizer.decode(generate(model, [ids], CHECKED_TOKENS)[0].ids, skip_special_tokens=True) for ids in prompts
-    ]
+    answers = generate(model, prompts, CHECKED_TOKENS, max_memory_MB=run.read_recipe().get("max_memory_MB"))
+    ours = [tokenizer.decode(answer.ids, skip_special_tokens=True) for answer in answers]
     del model
     texts = [without_bos(tokenizer.decode(ids), tokenizer) for ids in prompts]
     flags = ["--host", "127.0.0.1", "--port", port, "--jinja", "-np", 1, "-c", max(map(len, prompts)) + 256]
@@ -150,12 +149,13 @@ def _check(run: OutputFolder, prompter: Prompter, server: str, quantize: str | N
 
         if prompter.is_chat:
             texts[len(rows) :] = [ask("/apply-template", messages=question)["prompt"] for question in questions]
-        theirs = [ask("/completion", prompt=text, n_predict=CHECKED_TOKENS, temperature=0)["content"] for text in texts]
+        theirs = [ask("/completion", prompt=text, n_predict=CHECKED_TOKENS, temperature=0) for text in texts]
     blank = " \n\ufffd"  # The last token may hold a part of a character.
-    same = sum(one.strip(blank) == other.strip(blank) for one, other in zip(ours, theirs, strict=True))
+    same = sum(one.strip(blank) == other["content"].strip(blank) for one, other in zip(ours, theirs, strict=True))
     found = f"llama-server gives the trained model's answer to {same} of {len(ours)} prompts"
+    advice = "Use the newest converter of llama.cpp, with --llama_cpp DIR."
     if same < len(ours) / 2 and not quantize:
-        raise RunError(
-            f"{found}, so do not rely on {file}. Try the newest llama.cpp's converter, with --llama_cpp DIR."
-        )
+        raise RunError(f"{found}, so do not rely on {file}. {advice}")
     say(f"{found} (the first {CHECKED_TOKENS} tokens).")
+    if odd := sum(len(ids) != other["tokens_evaluated"] for ids, other in zip(prompts, theirs, strict=True)):
+        say(f"The file splits {odd} of them into other tokens than training did, which can cost accuracy. {advice}")

@@ -76,7 +76,8 @@ def llama_server(body):
 
         template = Template(json.loads(Path(after("-m")).read_text())["template"])
         return {"prompt": template.render(add_generation_prompt=True, **body)}
-    return {"content": json.loads((HOME / "answers.json").read_text()).get(body["prompt"], "?")}
+    content, count = json.loads((HOME / "answers.json").read_text()).get(body["prompt"], ["?", 0])
+    return {"content": content, "tokens_evaluated": count}
 
 
 if __name__ == "__main__":

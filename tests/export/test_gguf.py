@@ -105,9 +105,10 @@ def test_the_file_is_judged_by_its_answers(run, tools, monkeypatch, capsys):
         chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-        answers[tokenizer.decode(prompt["input_ids"][0])] = tokenizer.decode(output, skip_special_tokens=True)
+        ids = prompt["input_ids"][0]
+        answers[tokenizer.decode(ids)] = tokenizer.decode(output, skip_special_tokens=True), len(ids)
     (tools / "answers.json").write_text(json.dumps(answers))
-    assert export(run) == 0 and re.search("to [23] of 4 prompts", capsys.readouterr().err)
+    assert export(run) == 0 and re.search("to [23] of 4 prompts.*\n.* splits 1 of them", capsys.readouterr().err)
     assert not any(psutil.pid_exists(server["pid"]) for server in servers(tools))
 
 
