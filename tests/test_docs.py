@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import textwrap
 from itertools import takewhile
 from pathlib import Path
 
@@ -12,19 +13,20 @@ from datasets import Dataset
 from markdown_it import MarkdownIt
 from transformers import DataCollatorForLanguageModeling, TrainingArguments
 
-from hf_ext.cli import parse
+from hf_ext.cli import main, parse
 from hf_ext.recipe import load_recipe
 from hf_ext.recipe.catalog import bundled_path
 from hf_ext.recipe.upstream import all_keys
 from hf_ext.system.bundled import RECIPES
 from tests.commands.runs import train
+from tests.export.stand_ins import install
 from tests.hub import hub
-from tests.tiny import tiny_chats, tiny_model, tiny_tokenizer
+from tests.tiny import WORDS, tiny_chats, tiny_model, tiny_tokenizer
 
 __all__ = ["hub"]
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 NAMED_MODEL = re.compile(r"(?<=[\"'])(HuggingFaceTB|EleutherAI)/[\w.-]+")
 COMMAND = re.compile(r"(?:\bhf-ext|(?:-m|--module) hf_ext\.run(?= )) +(.*)")
 PLACEHOLDER = re.compile(r"RECIPE|OUTPUT_DIR|NAME\b|\.\.\.")
@@ -55,9 +57,9 @@ def commands(page):
 
 def recipes(page):
     for text in fenced(page, "json", "yaml"):
-        # A block of JSON Lines, or of a file that is no recipe, has none of a recipe's keys at its top.
+        # A block of JSON Lines, or of a file that is no recipe, has none of a recipe's keys at its top. Axolotl's has.
         top = yaml.safe_load(text) if len(re.findall("^{", text, re.MULTILINE)) < 2 else None
-        if isinstance(top, dict) and top.keys() & {"extends", *all_keys()}:
+        if isinstance(top, dict) and "base_model" not in top and top.keys() & {"extends", *all_keys()}:
             yield pytest.param(text, top, id=f"{page}: {' '.join(top)[:60]}")
 
 
@@ -113,6 +115,51 @@ def test_a_pages_python_runs(page, readers_folder, sample_run, model_dir, chat_f
     }
     for block in fenced(page, "python"):
         exec(compile(NAMED_MODEL.sub(str(model_dir), block), page, "exec"), names)
+
+
+def write_guides_inputs(chat_file):
+    rows = [(f"{WORDS[n % 13]} {n}", WORDS[n % 7], ["World", "Sports"][n % 2]) for n in range(24)]
+    for name, header in {
+        "news.csv": "title,description,label",
+        "new.csv": "title,description",
+        "tickets.csv": "message,order,topic",
+        "inbox.csv": "message",
+    }.items():
+        width = header.count(",") + 1
+        Path(name).write_text("\n".join([header, *(",".join(row[:width]) for row in rows[: 24 if width == 3 else 2])]))
+    Path("manuals").mkdir()
+    for number in range(4):
+        Path(f"manuals/{number}.md").write_text(" ".join(WORDS[number:] * 3))
+    shutil.copy(chat_file, "chats.jsonl")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "guides" in page])
+def test_a_guides_commands_run(page, tmp_path, monkeypatch, model_dir, chat_file, capsys):
+    """With a tiny model, two steps and short answers. A block of YAML is the file that its first line names."""
+    monkeypatch.chdir(tmp_path)
+    install(tmp_path / "tools", monkeypatch, "ollama")
+    write_guides_inputs(chat_file)
+    model = re.compile(r"HuggingFaceTB/[\w.-]+")
+    for text in fenced(page, "yaml"):
+        Path(text.split()[1]).write_text(model.sub(str(model_dir), text))
+    for line in model.sub(str(model_dir), "".join(fenced(page, "bash"))).replace("\\\n", " ").splitlines():
+        program, *argv = shlex.split(line, comments=True)
+        if program != "hf-ext":
+            assert all(Path(word).exists() for word in argv if word.startswith("outputs/"))
+            continue
+        if argv[0] == "run":
+            argv += ["--max_steps", "2", "--bf16", "false"]
+            argv += ["--model_name_or_path", str(model_dir)] * ("--model_name_or_path" not in argv)
+        argv += ["--max_new_tokens", "4"] * (argv[0] in ("chat", "predict"))
+        status, said = main(argv), capsys.readouterr().err
+        assert status == (2 if "status 2" in line else 0), said
+        if status:
+            assert textwrap.indent(Path("mine.yaml").read_text().partition("\n")[2], "  ") + "\n" in said
+        assert "--output" not in argv or Path(argv[argv.index("--output") + 1]).is_file()
+
+
+def test_the_readmes_example_is_the_first_guides():
+    assert fenced("docs/guides/spreadsheet.md", "bash")[0] in fenced("README.md", "bash")
 
 
 @pytest.mark.parametrize("page", PAGES)
