@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from transformers import GenerationConfig
 
@@ -27,6 +28,7 @@ from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
 
 FILE, CONVERTER = "model.gguf", "convert_hf_to_gguf.py"
+EDITOR = "gguf.scripts.gguf_new_metadata"  # from llama.cpp's own package
 CREATED = ".ollama.json"  # in the run's folder: the id that Ollama gave each name that was made from here
 QUESTIONS = ["What is a compass?", "Count from 11 to 15.", 'Say "hello" (in French).', "Where is my order 4821?"]
 CHECKED_PROMPTS, CHECKED_TOKENS = 20, 16
@@ -51,7 +53,11 @@ def export(run: OutputFolder, to: str, quantize: str | None, llama_cpp: Path | N
         with owned.replacing_folder(folder) as draft, tempfile.TemporaryDirectory(dir=draft.absolute()) as scratch:
             template = jinja_template(tokenizer, prompting) if prompting else None
             source = _staged(whole, Path(scratch, "model"), template)
-            _convert(source, quantize, llama_cpp).rename(draft / FILE)
+            converted = _convert(source, quantize, llama_cpp)
+            if not llama_cpp and (rule := _splitting_rule(tokenizer)):
+                call(sys.executable, "-m", EDITOR, converted, draft / FILE, "--force", "--pre-tokenizer", rule)
+            else:
+                converted.rename(draft / FILE)
             (draft / "Modelfile").write_text(modelfile(FILE, tokenizer, prompting, stops), encoding="utf-8")
         if server := find("llama-server", llama_cpp):
             _check(run, prompter, server, quantize)
@@ -129,6 +135,13 @@ def _convert(source: Path, quantize: str | None, llama_cpp: Path | None) -> Path
     layers = json.loads(next(store.glob("manifests/*/*/model/latest")).read_bytes())["layers"]
     digest = next(layer["digest"] for layer in layers if layer["mediaType"].endswith(".model"))
     return store / "blobs" / digest.replace(":", "-")
+
+
+def _splitting_rule(tokenizer: Any) -> str | None:
+    """llama.cpp's name for how the tokenizer splits text. Ollama tells that by a pattern, and these two have none."""
+    rule = json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"] or {}
+    steps = tuple(step.get("type") for step in rule.get("pretokenizers", [rule]) if step.get("use_regex", True))
+    return {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}.get(steps)
 
 
 def _check(run: OutputFolder, prompter: Prompter, server: str, quantize: str | None) -> None:

@@ -20,6 +20,10 @@ def install(folder, monkeypatch, *names):
         (folder / name).chmod(0o755)
     for name, value in {"PATH": folder, "STAND_INS": folder, "OLLAMA_MODELS": folder / "store"}.items():
         monkeypatch.setenv(name, str(value))
+    (scripts := folder / "gguf/scripts").mkdir(parents=True, exist_ok=True)
+    (scripts.parent / "__init__.py").touch()
+    (scripts / "gguf_new_metadata.py").write_text(Path(__file__).read_text())
+    monkeypatch.setenv("PYTHONPATH", str(folder))
     monkeypatch.setenv("OLLAMA_HOST", "users")
     return folder
 
@@ -88,6 +92,9 @@ if __name__ == "__main__":
         ollama(*sys.argv[1:])
     elif PROGRAM == "llama-server":
         serve(after("--port"), llama_server)
+    elif PROGRAM == "gguf_new_metadata.py":
+        edited = json.loads(Path(sys.argv[1]).read_text()) | {"splits": after("--pre-tokenizer")}
+        Path(sys.argv[2]).write_text(json.dumps(edited))
     elif PROGRAM == "llama-quantize":
         Path(sys.argv[2]).write_text(json.dumps(json.loads(Path(sys.argv[1]).read_text()) | {"type": sys.argv[3]}))
     else:

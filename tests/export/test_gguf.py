@@ -60,6 +60,7 @@ def test_ollama_converts_the_merged_model_in_a_private_server(run, tools, capsys
     weights = hashlib.sha256((run / "merged/model.safetensors").read_bytes()).hexdigest()
     assert (made(run)["files"]["model.safetensors"], made(run)["type"]) == (weights, "q8_0")
     assert sorted(path.name for path in (run / "gguf").iterdir()) == [".hf_ext", "Modelfile", "model.gguf"]
+    assert made(run)["splits"] == "gpt-2"
     (server,) = servers(tools)
     assert server["home"].startswith(str(run)) and not psutil.pid_exists(server["pid"])
     assert not (tools / "store").exists()
