@@ -28,10 +28,9 @@ from huggingface_hub import constants
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from hf_ext.data import prepare_data
+from hf_ext.data.prepare import prepare_data
 from hf_ext.data.read.sources import find_files
-from hf_ext.recipe import DataArguments
-from hf_ext.recipe.fields import Source
+from hf_ext.recipe.fields import DataArguments, Source
 
 TEMPLATES = {"prompt_template": "Solve this.\n\n{question}", "answer_template": "Solution: {answer}"}
 CHATML = (

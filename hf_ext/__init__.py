@@ -4,40 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hf_ext.api import Run, load, train
-    from hf_ext.recipe.fields import DataArguments, ModelArguments
-    from hf_ext.system.errors import RunError, UserError
-    from hf_ext.trainer import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
-    from hf_ext.trainer.sft import SFTConfig, SFTTrainer
-
-__all__ = [
-    "Run",
-    "RunError",
-    "UserError",
-    "load",
-    "train",
-    "DataArguments",
-    "ModelArguments",
-    "SFTConfig",
-    "SFTTrainer",
-    "Seq2SeqTrainer",
-    "Seq2SeqTrainingArguments",
-    "Trainer",
-    "TrainingArguments",
-]
+    from hf_ext.api import Run, load, train  # noqa: F401
+    from hf_ext.recipe.fields import DataArguments, ModelArguments  # noqa: F401
+    from hf_ext.system.errors import RunError, UserError  # noqa: F401
+    from hf_ext.trainer import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments  # noqa: F401
+    from hf_ext.trainer.sft import SFTConfig, SFTTrainer  # noqa: F401
 
 _HOMES = {
     **dict.fromkeys(["Run", "load", "train"], "api"),
+    **dict.fromkeys(["DataArguments", "ModelArguments"], "recipe.fields"),
     **dict.fromkeys(["RunError", "UserError"], "system.errors"),
-    "DataArguments": "recipe.fields",
-    "ModelArguments": "recipe.fields",
-    "SFTConfig": "trainer.sft",
-    "SFTTrainer": "trainer.sft",
-    "Seq2SeqTrainer": "trainer",
-    "Seq2SeqTrainingArguments": "trainer",
-    "Trainer": "trainer",
-    "TrainingArguments": "trainer",
+    **dict.fromkeys(["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"], "trainer"),
+    **dict.fromkeys(["SFTConfig", "SFTTrainer"], "trainer.sft"),
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

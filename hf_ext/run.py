@@ -2,7 +2,7 @@
 
 import sys
 
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.system.ending import Ending

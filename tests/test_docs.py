@@ -14,8 +14,8 @@ from markdown_it import MarkdownIt
 from transformers import DataCollatorForLanguageModeling, TrainingArguments
 
 from hf_ext.cli import main, parse
-from hf_ext.recipe import load_recipe
 from hf_ext.recipe.catalog import bundled_path
+from hf_ext.recipe.load import load_recipe
 from hf_ext.recipe.upstream import all_keys
 from hf_ext.system.bundled import RECIPES
 from tests.commands.runs import train

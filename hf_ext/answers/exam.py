@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hf_ext.answers.generate import generate
 from hf_ext.answers.scorers import SCORERS, choose_scorer
-from hf_ext.data import PreparedData
+from hf_ext.data.prepare import PreparedData
 from hf_ext.data.questions import Question, final_answer
 from hf_ext.system.errors import UserError
 
@@ -40,7 +40,7 @@ class Exam:
     def ask(self, model: Any, **options: Any) -> list[Reply]:
         """Greedily. `options` are those of `generate`."""
         prompts, pad = [question.ids for question in self.questions], self.tokenizer.pad_token_id
-        answers = generate(model, prompts, self.limit, stops=self.stops, pad=pad, **options)
+        answers = generate(model, prompts, self.limit, stops=self.stops, pad=pad, tokenizer=self.tokenizer, **options)
         return [
             Reply(self.tokenizer.decode(each.ids, clean_up_tokenization_spaces=False), each.cut) for each in answers
         ]

@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from hf_ext.data import PreparedData, format1, prepare_data
+from hf_ext.data import format1
+from hf_ext.data.prepare import PreparedData, prepare_data
 from hf_ext.data.split import earlier_split
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import training_tokenizer

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import datasets
 import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
 from hf_ext.answers.generate import Answer, generate
 from hf_ext.answers.prompts import Prompter
+from hf_ext.data.read.in_memory import plain_rows
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_to_answer
@@ -25,8 +27,8 @@ def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]
         raise UserError("predict takes a list of inputs. Put a single one in brackets.")
     if max_new_tokens < 1:
         raise UserError(f"max_new_tokens is {max_new_tokens}. It must be 1 or more.")
-    if isinstance(inputs, pd.DataFrame):
-        inputs = [{str(name): _plain(cell) for name, cell in row.items()} for row in inputs.to_dict("records")]
+    if isinstance(inputs, pd.DataFrame | datasets.Dataset):
+        inputs = list(plain_rows("The input", inputs))
     model, tokenizer = load_to_answer(folder)
     prompter, context = Prompter(folder, tokenizer), context_length(model.config) or sys.maxsize
     prompts = []
@@ -63,12 +65,3 @@ def answer_all(
 def require_room(ids: list[int], context: int) -> None:
     if len(ids) >= context:
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")
-
-
-def _plain(cell: Any) -> Any:
-    """pandas has its own missing values, and holds lists as arrays."""
-    if isinstance(cell, dict):
-        return {name: _plain(value) for name, value in cell.items()}
-    if pd.api.types.is_list_like(cell):
-        return [_plain(value) for value in (cell.tolist() if hasattr(cell, "tolist") else cell)]
-    return None if pd.isna(cell) else cell

@@ -15,17 +15,18 @@ from transformers import get_scheduler
 from hf_ext.commands.check_view import show
 from hf_ext.commands.findings import Findings, Schedule
 from hf_ext.commands.machine import Machine
-from hf_ext.data import PreparedData, dump_examples
 from hf_ext.data.order import StepBatches, lengths_of
+from hf_ext.data.prepare import PreparedData, dump_examples
 from hf_ext.data.read.formats import kind_of
 from hf_ext.model.build import empty_model
 from hf_ext.outputs.folder import data_paths
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
 from hf_ext.outputs.trained import model_arguments
-from hf_ext.recipe import Recipe, changed_settings
+from hf_ext.recipe.fields import Recipe
+from hf_ext.recipe.load import changed_settings
 from hf_ext.report.excerpts import spans
 from hf_ext.runner.base_run import unmerged_base
-from hf_ext.runner.inputs import inherited_split, prepare, step_batches, steps_and_warmup
+from hf_ext.runner.inputs import inherited_split, prepare, require_what_steers, step_batches, steps_and_warmup
 from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.step.rows.plan import shared_prefix_share
 from hf_ext.system.console import say
@@ -47,6 +48,7 @@ def check(argv: list[str], as_json: bool, dump: str | None, gpus: int | None) ->
         stand_in = {"model_name_or_path": base.model_name_or_path, "model_revision": base.model_revision}
         recipe = replace(recipe, model=replace(recipe.model, **stand_in, tokenizer_name_or_path=tokens))  # type: ignore[arg-type]
     tokenizer, data = prepare(recipe, earlier)
+    require_what_steers(recipe, data)
     if dump:
         with replacing_named(Path(dump)) as draft:
             count = dump_examples(data, draft)

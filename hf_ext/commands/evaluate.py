@@ -14,7 +14,7 @@ from hf_ext.answers.held_out import held_out_data
 from hf_ext.answers.results import results
 from hf_ext.answers.scorers import SCORERS
 from hf_ext.commands.terminal import print_table
-from hf_ext.data import prepare_data
+from hf_ext.data.prepare import prepare_data
 from hf_ext.engines.devices import find_device
 from hf_ext.model.build import load_model
 from hf_ext.model.precision import NAMES, native_dtypes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ext.data import DataSummary
+from hf_ext.data.summary import DataSummary
 from hf_ext.report.excerpts import Span
 
 

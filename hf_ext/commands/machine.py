@@ -14,7 +14,7 @@ from hf_ext.engines.config_file import read_object
 from hf_ext.engines.settings import machine_settings, settle_settings
 from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.start import training_arguments
 from hf_ext.step.layers import attention
 from hf_ext.step.layers.lora import is_plain_lora

@@ -33,7 +33,7 @@ DAYS_KEPT = 30  # since an entry's last use
 
 
 @dataclass
-class Findings:
+class SourceFindings:
     dropped_at: list[str] = field(default_factory=list)
     stops: list[str] = field(default_factory=list)
     special_ids: list[int] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Tokens:
     dataset: datasets.Dataset
     rows: np.ndarray  # of ROW
     examples: np.ndarray  # of EXAMPLE; a row's examples follow one another
-    findings: Findings
+    findings: SourceFindings
 
 
 Fill = Callable[[list[str]], Iterable[list[Encoded]]]  # gives the chunks, and adds to the list of notes
@@ -111,7 +111,7 @@ def _remove_unused(root: Path) -> None:
 
 def _load(folder: Path) -> Tokens | None:
     try:
-        findings = Findings(**json.loads((folder / "findings.json").read_bytes()))
+        findings = SourceFindings(**json.loads((folder / "findings.json").read_bytes()))
         if (folder / "tokens.arrow").stat().st_size != findings.size:
             return None
         dataset = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
@@ -120,8 +120,8 @@ def _load(folder: Path) -> Tokens | None:
         return None
 
 
-def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, np.ndarray, Findings]:
-    findings = Findings()
+def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, np.ndarray, SourceFindings]:
+    findings = SourceFindings()
     rows, examples = [np.empty(0, ROW)], [np.empty(0, EXAMPLE)]
     stops: set[str] = set()
     specials: set[int] = set()

@@ -158,10 +158,10 @@ class OutputFolder:
         """Empty until training has ended."""
         return self._read(self.metrics) if self.metrics.exists() else {}
 
-    def update_metrics(self, values: dict[str, Any]) -> None:
+    def update_metrics(self, values: dict[str, Any], anew: bool = False) -> None:
         # JSON has no NaN, and strict readers refuse Python's spelling of it.
         values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        write_json(self.metrics, self.read_metrics() | values)
+        write_json(self.metrics, values if anew else self.read_metrics() | values)
 
     def read_trainer_state(self) -> dict[str, Any]:
         """The run's own, else the newest checkpoint's; empty if there is neither."""

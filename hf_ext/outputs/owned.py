@@ -136,6 +136,11 @@ def mark_replaced(folder: Path, run_id: str) -> None:
         write_text(folder / LISTING, json.dumps({"of_replaced_run": run_id} | listing, indent=2))
 
 
+def give_up(folder: Path, run_id: str) -> None:
+    """Have all of `folder` moved aside when it is replaced."""
+    write_text(folder / LISTING, json.dumps({"of_replaced_run": run_id, "checksums": {}}))
+
+
 def move_aside(path: Path, name: str, run_id: str | None = None) -> Path:
     """Rename `path` to NAME-kept-RUN_ID, or the next such name that is free."""
     stem, suffix = os.path.splitext(name)

@@ -36,7 +36,7 @@ COMPARED = {
 
 
 @dataclass(frozen=True)
-class Run:
+class ShownRun:
     """What an output folder holds so far."""
 
     label: str
@@ -47,7 +47,7 @@ class Run:
     samples: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: OutputFolder, label: str) -> "Run":
+    def read(cls, folder: OutputFolder, label: str) -> "ShownRun":
         samples = json.loads(folder.samples.read_bytes()) if folder.samples.exists() else {}
         return cls(
             label, folder.read_run(), folder.read_recipe(), folder.read_metrics(), folder.read_trainer_state(), samples
@@ -85,11 +85,11 @@ class Run:
         }
 
 
-def read_runs(output_dirs: Sequence[str | os.PathLike[str]]) -> list[Run]:
+def read_runs(output_dirs: Sequence[str | os.PathLike[str]]) -> list[ShownRun]:
     folders = [OutputFolder(output_dir) for output_dir in output_dirs]
     names = Counter(folder.path.resolve().name for folder in folders)
     return [
-        Run.read(folder, name if names[name := folder.path.resolve().name] == 1 else str(folder.path))
+        ShownRun.read(folder, name if names[name := folder.path.resolve().name] == 1 else str(folder.path))
         for folder in folders
     ]
 
@@ -117,7 +117,7 @@ def write_report(output_dirs: Sequence[str | os.PathLike[str]], output: str | Pa
     return path
 
 
-def _charts(runs: list[Run]) -> list[Chart]:
+def _charts(runs: list[ShownRun]) -> list[Chart]:
     steps = max(run.state.get("max_steps", 0) for run in runs)
     if len(runs) == 1:
         run = runs[0]
@@ -138,7 +138,7 @@ def setting(value: Any) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def differing(runs: list[Run]) -> list[str]:
+def differing(runs: list[ShownRun]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.recipe)
     return [key for key in keys if any(run.recipe.get(key) != runs[0].recipe.get(key) for run in runs)]
 

@@ -9,7 +9,7 @@ from transformers.trainer_pt_utils import get_model_param_count
 
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.report.verdict import score_line
 from hf_ext.system.console import say
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hf_ext.outputs.folder import OutputFolder, run_folder
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.system.console import is_rank_zero, say
 
 

@@ -8,7 +8,7 @@ from hf_ext.export.merge import merge
 from hf_ext.export.push import push
 from hf_ext.outputs import owned
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.recipe import Recipe, RunArguments
+from hf_ext.recipe.fields import Recipe, RunArguments
 from hf_ext.report.page import write_report
 from hf_ext.report.samples import never_fatal
 from hf_ext.runner.announce import say_result

@@ -1,26 +1,21 @@
 """Turn the arguments of `hf_ext.train` into a recipe's layers, and the tables among them into files."""
 
-import datetime
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
-from enum import Enum
 from typing import Any
-from uuid import UUID
 
 import datasets
-import numpy as np
 import pandas as pd
-import torch
 import transformers
 import xxhash
 from filelock import FileLock
 
 from hf_ext.answers.exam import scorer_name
 from hf_ext.data.cache import cache_root
+from hf_ext.data.read.in_memory import plain, plain_rows
 from hf_ext.outputs import owned, stored_rows
 from hf_ext.recipe.fields import Source
 from hf_ext.recipe.precedence import value_in
@@ -33,7 +28,6 @@ from hf_ext.system.errors import UserError
 # For each key that takes data, the splits that it prefers.
 _SPLITS = {"dataset": ["train"], "eval_dataset": ["validation", "test", "train"]}
 _TABLES = (pd.DataFrame, datasets.Dataset, datasets.DatasetDict)
-_TEXT_LIKE = (datetime.date, datetime.time, datetime.timedelta, Decimal, UUID, os.PathLike, np.datetime64)
 
 
 def python_layers(start: Any, keys: Mapping[str, Any]) -> list[Layer]:
@@ -48,8 +42,8 @@ def python_layers(start: Any, keys: Mapping[str, Any]) -> list[Layer]:
 
     def layer(where: str, values: dict[str, Any]) -> Layer:
         values = values | ({"scorer": scorer_name(values["scorer"])} if callable(values.get("scorer")) else {})
-        plain = {key: _plain(value, f"{where}: {key}") for key, value in values.items() if key not in REMARKS}
-        return Layer(where, None, as_written(plain))
+        given = {key: plain(value, f"{where}: {key}") for key, value in values.items() if key not in REMARKS}
+        return Layer(where, None, as_written(given))
 
     settings = [layer(where, {k: v for k, v in values.items() if k not in _SPLITS}) for where, values in given.items()]
     layers = with_parents(os.fspath(names[0]) if names else None, settings)
@@ -100,7 +94,7 @@ def _source(key: str, name: str, entry: Any, cache_dir: str | None) -> Any:
         if len(table) > 1:
             say(f'{key}: using the split "{split}", out of {", ".join(table)}.')
         table = table[split]
-    source["path"] = _write(name, _rows(name, table), cache_dir)
+    source["path"] = _write(name, plain_rows(name, table), cache_dir)
     return source if is_source else source["path"]
 
 
@@ -110,51 +104,6 @@ def _is_table(value: Any) -> bool:
         return isinstance(value, _TABLES)
     names_rows = "path" in first and (first.keys() <= SOURCE_KEYS.keys() or isinstance(first["path"], _TABLES))
     return not (names_rows or isinstance(first, _TABLES))
-
-
-def _rows(name: str, table: Any) -> Iterator[dict[str, Any]]:
-    padded, narrow = set[str](), set[str]()
-    if isinstance(table, pd.DataFrame):
-        if table.columns.has_duplicates:
-            raise UserError(f'{name} has two columns named "{table.columns[table.columns.duplicated()][0]}". Drop one.')
-        columns, cells = table.columns, [column.array for _, column in table.items()]
-        table = (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
-    elif isinstance(table, datasets.Dataset):
-        padded = {column for column, kind in table.features.items() if "Json(" not in repr(kind)}
-        narrow = {column for column, kind in table.features.items() if kind == datasets.Value("float32")}
-        table = table if table.format["type"] == "custom" else table.with_format(None)
-    for number, row in enumerate(table, 1):
-        if not isinstance(row, Mapping):
-            raise UserError(f"{name} row {number} is a {type(row).__name__}. Each row must be a dict.")
-        row = {**row, **{key: np.float32(row[key]) for key in narrow if isinstance(row.get(key), float)}}
-        yield {str(k): _plain(v, f'{name} row {number}: "{k}"', True, k in padded) for k, v in row.items()}
-
-
-def _plain(value: Any, where: str, is_cell: bool = False, padded: bool = False) -> Any:
-    """As JSON holds it. Arrow has `padded` each dict with the keys of all the others, and pandas keeps its arrays."""
-    if isinstance(value, Enum):
-        value = value.value
-    if isinstance(value, np.floating):
-        value = float(str(value))  # Widened directly, a float32 0.1 is 0.10000000149011612.
-    if is_cell and pd.api.types.is_scalar(value) and pd.isna(value):
-        return None
-    if isinstance(value, str | int | float | None):
-        return str(value) if isinstance(value, str) else value
-    if isinstance(value, _TEXT_LIKE):
-        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    if isinstance(value, Mapping):
-        return {str(k): _plain(v, where, is_cell, padded) for k, v in value.items() if not (padded and v is None)}
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return _plain(value.tolist(), where, is_cell, padded=True)
-    if isinstance(value, list | tuple | set | frozenset):
-        if set(map(type, value)) == {int} and isinstance(value, list):  # Token ids, by the million.
-            return value
-        items = [_plain(item, where, is_cell, padded) for item in value]
-        return items if isinstance(value, list | tuple) else sorted(items, key=str)
-    advice = "Drop that column, or turn it into text" if is_cell else "Give text, a number, a path, a list or a dict"
-    raise UserError(f"{where} is a {type(value).__name__}, which cannot be recorded. {advice}.")
 
 
 def _write(name: str, rows: Iterator[dict[str, Any]], cache_dir: str | None) -> str:

@@ -1,17 +1,20 @@
 """From a recipe to its examples and steps. It needs no weights or process group, so `hf-ext check` shares it."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hf_ext.data import PreparedData, format1, prepare_data
+from hf_ext.data import format1
 from hf_ext.data.order import StepBatches
+from hf_ext.data.prepare import PreparedData, prepare_data
 from hf_ext.data.split import EarlierSplit, earlier_split
 from hf_ext.engines.settings import examples_per_step
 from hf_ext.model.identity import at_commits, newest_commits
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
-from hf_ext.recipe import Recipe
+from hf_ext.outputs.folder import data_paths
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.base_run import continued_run, merge_base
 from hf_ext.runner.ownership import runs_to_go_on_with
 from hf_ext.system.console import say
@@ -45,10 +48,14 @@ def prepare(recipe: Recipe, earlier: EarlierSplit | None) -> tuple[Any, Prepared
         cache_dir=recipe.model.cache_dir,
         earlier=earlier,
     )
+    return tokenizer, data
+
+
+def require_what_steers(recipe: Recipe, data: PreparedData) -> None:
     if not data.eval and recipe.steered_by_evaluation:
         raise UserError(
             f"{recipe.name}: this run is steered by its held-out loss, and no rows are held out. "
-            "Set eval_size or eval_dataset."
+            "Set eval_size or, if the data has very few distinct prompts, eval_dataset."
         )
     known = ["eval_loss", *(f"eval_{name}_loss" for name in data.eval if len(data.eval) > 1)]
     known += ["eval_score"] if data.questions else []
@@ -60,30 +67,40 @@ def prepare(recipe: Recipe, earlier: EarlierSplit | None) -> tuple[Any, Prepared
     metric = recipe.training.get("metric_for_best_model", "loss")
     if f"eval_{metric.removeprefix('eval_')}" not in known:
         raise UserError(f'{recipe.name}: metric_for_best_model is "{metric}". Use one of {", ".join(known)}.')
-    return tokenizer, data
 
 
 def prepare_pinned(recipe: Recipe) -> Inputs:
     """With the commits and the held-out rows of an earlier run if they give that run's data, or else anew."""
     merge_base(recipe)
+    if not (inputs := _of_earlier_run(recipe)):
+        commits = newest_commits(recipe.model)
+        inputs = Inputs(commits, *prepare(_at_commits(recipe, commits), inherited_split(recipe)))
+    require_what_steers(recipe, inputs.data)
+    return inputs
+
+
+def _of_earlier_run(recipe: Recipe) -> Inputs | None:
     stranded = None
     for folder in runs_to_go_on_with(recipe):
         record = folder.read_run()
-        must_match = record.format_version == 1 and (recipe.run.extend or not record.trained)
+        goes_on = record.format_version == 1 and (recipe.run.extend or not record.trained)
+        files = [
+            [os.path.abspath(path) for path in data_paths(each)] for each in (folder.read_recipe(), recipe.settings)
+        ]
+        must_match = goes_on and files[0] == files[1]
         pinned = _at_commits(recipe, record.commits)
         try:
             tokenizer, data = prepare(pinned, earlier_split(folder))
         except UserError as error:
             raise format1.refusal(folder, error) if must_match else error from None
         if record.has_data(data.fingerprint, asdict(data.summary)):
-            if must_match and not format1.is_read_as_then(record, data.summary, tokenizer.chat_template):
+            if goes_on and not format1.is_read_as_then(record, data.summary, tokenizer.chat_template):
                 raise format1.refusal(folder)
             return Inputs(record.commits or newest_commits(recipe.model), tokenizer, data)
         stranded = folder if must_match else stranded
     if stranded:
         raise format1.refusal(stranded)
-    commits = newest_commits(recipe.model)
-    return Inputs(commits, *prepare(replace(recipe, model=at_commits(recipe.model, commits)), inherited_split(recipe)))
+    return None
 
 
 def inherited_split(recipe: Recipe) -> EarlierSplit | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from hf_ext.outputs import stored_rows
 from hf_ext.outputs.checkpoints import MANIFEST, checkpoints_at, list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, RunRecord, data_paths
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.resume import (
     Attempt,
     named_checkpoint,

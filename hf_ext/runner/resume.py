@@ -12,7 +12,7 @@ from typing import Any
 from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.owned import read_json
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.recipe.upstream import OWN_KEYS
 from hf_ext.runner.starting_point import adapter_config, adapter_shape, stock_settings
 from hf_ext.system.console import say

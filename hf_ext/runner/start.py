@@ -21,7 +21,7 @@ from hf_ext.export.repo import check_hub
 from hf_ext.model.build import load_model
 from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.outputs.folder import RunRecord
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.inputs import Inputs, step_batches, steps_and_warmup
 from hf_ext.runner.loop.scoring import Scoring
 from hf_ext.runner.loop.step_end import RunTrainer

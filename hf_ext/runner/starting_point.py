@@ -11,8 +11,8 @@ from typing import Any
 from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
-from hf_ext.recipe import ModelArguments, Recipe, load_recipe
-from hf_ext.recipe.load import resolve_recipe
+from hf_ext.recipe.fields import ModelArguments, Recipe
+from hf_ext.recipe.load import load_recipe, resolve_recipe
 from hf_ext.recipe.old_names import OLD_VALUES, todays_name
 from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
 from hf_ext.recipe.reading import Layer

@@ -10,7 +10,7 @@ from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, data_paths
 from hf_ext.outputs.model_files import GGUF
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.system.errors import UserError
 
 _INPUTS = ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "chat_template")

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, TrainerCallback
 from transformers.integrations import INTEGRATION_TO_CALLBACK, TensorBoardCallback, get_available_reporting_integrations
 
 from hf_ext.export.public import public_settings, source_names, without_paths
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.events import EventWriter
 from hf_ext.runner.ownership import Claim
 from hf_ext.system.attributes import replaced

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from hf_ext.data import PreparedData
+from hf_ext.data.prepare import PreparedData
 from hf_ext.export.final import export_final
 from hf_ext.export.origin import origin_of_run
+from hf_ext.outputs import owned
 from hf_ext.runner.loop.divergence import check_weights, diverged
 from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.runner.takeover import set_earlier_merge_aside
@@ -37,12 +38,14 @@ def train(trainer: RunTrainer, data: PreparedData) -> None:
             raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
     trainer.say_if_16_bits_lose_the_gain(metrics)
     records.take_over()
+    if claim.record.extending and trainer.recipe.model.finetune_type == "full" and trainer.is_world_process_zero():
+        owned.give_up(folder.final, claim.record.run_id)  # It may be another run's base.
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids, origin)
     metrics |= trainer.scoring.finish(final_step, metrics["eval_loss"]) if data.eval else {}
     with failing_together(folder.path):
         if trainer.is_world_process_zero():
             set_earlier_merge_aside(folder)
-            folder.update_metrics(metrics)
+            folder.update_metrics(metrics, anew=True)
             records.write_run(folder, trained=True)
 
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from hf_ext.commands.machine import Machine
 from hf_ext.model.build import empty_model
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from tests.runner.forked import flags
 from tests.tiny import tiny_tokenizer
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hf_ext.data import prepare_data
-from hf_ext.recipe import load_recipe
+from hf_ext.data.prepare import prepare_data
+from hf_ext.recipe.load import load_recipe
 from hf_ext.system.errors import UserError
 from tests.data.rows import TEMPLATES, advice, answers, assistant, pairs, trained, user
 

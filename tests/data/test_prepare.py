@@ -6,7 +6,7 @@ from collections import Counter
 import datasets
 import pytest
 
-from hf_ext.data import dump_examples
+from hf_ext.data.prepare import dump_examples
 from hf_ext.data.read import formats as readers
 from hf_ext.system.errors import UserError
 from tests.data.rows import advice, answers, assistant, pairs, tokens, user

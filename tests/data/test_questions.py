@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hf_ext.data import prepare_data
+from hf_ext.data.prepare import prepare_data
 from hf_ext.recipe.fields import DataArguments
 from tests.tiny import tiny_tokenizer
 

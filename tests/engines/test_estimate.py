@@ -7,7 +7,7 @@ import pytest
 
 from hf_ext.commands.machine import Machine
 from hf_ext.model.build import empty_model
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from tests.engines.ranks import Jobs
 from tests.engines.weighing import weigh
 from tests.model.build import saved

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from hf_ext.engines import relaunch as launch
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from tests.engines.ranks import ROOT, start
 from tests.runner.forked import flags
 

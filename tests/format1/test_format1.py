@@ -115,3 +115,10 @@ def test_the_model_of_such_a_run_still_opens():
     Path("chats.jsonl").write_text('{"text": "red cat", "label": "a"}\n{"text": "big dog", "label": "b"}\n' * 9)
     assert main(["chat", "finished/lora", "--prompt", "red cat", "--max_new_tokens", "2"]) == 0
     assert main(["merge", "finished/lora"]) == 0
+
+
+def test_another_file_under_an_unfinished_runs_settings_gets_the_next_folder():
+    shutil.copytree("interrupted/lora", "outputs/interrupted_lora")
+    Path("other.jsonl").write_text("".join(Path("chats.jsonl").read_text().splitlines(keepends=True)[:20]))
+    run({"dataset": "other.jsonl"}, recipe="recipes/interrupted_lora.json").ok()
+    assert Path("outputs/interrupted_lora-2/final").is_dir()

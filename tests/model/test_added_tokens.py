@@ -3,7 +3,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from hf_ext.data.templates import install_template
 from hf_ext.model.pretrained import load_tokenizer
-from hf_ext.recipe import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.errors import UserError
 
 

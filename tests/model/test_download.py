@@ -19,7 +19,7 @@ from transformers.utils import hub as upstream
 
 from hf_ext.model import pretrained
 from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
-from hf_ext.recipe import ModelArguments
+from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system import retry
 from hf_ext.system.errors import RunError, UserError
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer

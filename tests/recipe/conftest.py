@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from hf_ext.system.errors import UserError
 
 

@@ -8,8 +8,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from hf_ext.recipe import load_recipe
 from hf_ext.recipe.catalog import bundled_recipes
+from hf_ext.recipe.load import load_recipe
 from hf_ext.run import main
 
 SCRIPTS = {

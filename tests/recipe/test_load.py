@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from transformers import HfArgumentParser
 
 import hf_ext
-from hf_ext.recipe import changed_settings, load_recipe
+from hf_ext.recipe.load import changed_settings, load_recipe
 from hf_ext.recipe.old_names import OLD_NAMES
 from hf_ext.recipe.upstream import all_keys
 from hf_ext.system.errors import UserError

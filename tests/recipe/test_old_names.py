@@ -1,6 +1,6 @@
 import pytest
 
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 
 
 def test_the_neftune_scripts_flags_keep_working(write, capsys):

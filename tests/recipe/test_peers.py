@@ -2,7 +2,8 @@
 
 import pytest
 
-from hf_ext.recipe import Source, load_recipe
+from hf_ext.recipe.fields import Source
+from hf_ext.recipe.load import load_recipe
 
 AXOLOTL = """
 base_model: org/model

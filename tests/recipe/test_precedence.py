@@ -1,6 +1,6 @@
 import pytest
 
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 
 
 def test_flags_beat_the_recipe_which_beats_its_parents(write):

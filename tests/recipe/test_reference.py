@@ -3,10 +3,10 @@ import json
 import jsonschema
 import pytest
 
-from hf_ext.recipe import load_recipe
 from hf_ext.recipe.catalog import SCHEMA, bundled_recipes, bundled_text
-from hf_ext.recipe.reference import PAGE, page_text, schema_text
+from hf_ext.recipe.load import load_recipe
 from hf_ext.recipe.upstream import OWN_KEYS
+from tests.recipe.generated import PAGE, page_text, schema_text
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def editor():
 
 
 def test_the_schema_and_the_keys_page_are_up_to_date():
-    advice = "Run python -m hf_ext.recipe.reference"
+    advice = "Run python -m tests.recipe.generated"
     assert SCHEMA.read_text() == schema_text(), advice
     assert PAGE.read_text() == page_text(), advice
 

@@ -2,8 +2,9 @@ import glob
 
 import pytest
 
-from hf_ext.recipe import Source, load_recipe
 from hf_ext.recipe.catalog import bundled_text
+from hf_ext.recipe.fields import Source
+from hf_ext.recipe.load import load_recipe
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 from hf_ext.data import encode, stream
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from hf_ext.runner.inputs import prepare
 from hf_ext.runner.replay import changed_stream
 from tests.data.rows import pairs
@@ -130,3 +130,11 @@ def test_a_file_whose_name_is_latin_1_trains_and_resumes(base, chat_file, tmp_pa
     output = run(settings).ok().output
     assert "resuming from" in output and "Could not" not in output
     assert "eval_caf\\xe9.jsonl_loss" in read(tmp_path / "out" / "metrics.json")
+
+
+def test_other_data_under_the_same_steered_settings_gets_a_folder_of_its_own(model_dir, tmp_path):
+    settings = {"model_name_or_path": model_dir, "eval_size": 4, "max_steps": 2, "early_stopping_patience": 2}
+    for tag in "ab":
+        (tmp_path / f"{tag}.csv").write_text("question,answer\n" + "".join(f"{tag} {i},{i}\n" for i in range(20)))
+        run(settings | {"dataset": f"{tag}.csv", "bf16": False}, cwd=tmp_path).ok()
+    assert len(list(tmp_path.glob("outputs/*/final"))) == 2

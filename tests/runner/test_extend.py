@@ -86,3 +86,18 @@ def test_extend_takes_the_longest_run_among_the_automatic_folders(base, tmp_path
     run(base | {"max_steps": 4}, cwd=tmp_path).ok()
     run(base | {"max_steps": 6, "extend": True}, cwd=tmp_path).ok()
     assert [checkpoints(folder)[-1] for folder in sorted(Path(tmp_path, "outputs").iterdir())] == [2, 6]
+
+
+def test_the_base_of_another_run_outlasts_an_extension(base, tmp_path):
+    settings = base | {"finetune_type": "full", "lora_dropout": None, "output_dir": tmp_path, "max_steps": 2}
+    run(settings).ok()
+    old = weights(tmp_path / "final")
+    run(settings | {"max_steps": 3, "extend": True}).ok()
+    (kept,) = tmp_path.glob("final-kept*")
+    torch.testing.assert_close(weights(kept), old, rtol=0, atol=0)
+
+
+def test_the_old_merges_loss_is_not_reported_for_the_extended_model(base, finished):
+    assert main(["merge", str(finished)]) == 0
+    run(base | {"output_dir": finished, "max_steps": 13, "extend": True}).ok()
+    assert "merged_eval_loss" not in read(finished / "metrics.json")

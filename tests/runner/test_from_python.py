@@ -9,7 +9,7 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict, Features, Value
 
-from hf_ext.recipe import Source
+from hf_ext.recipe.fields import Source
 from hf_ext.recipe.load import resolve_recipe
 from hf_ext.runner.from_python import python_layers
 from hf_ext.system.errors import UserError

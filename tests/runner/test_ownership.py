@@ -7,7 +7,7 @@ import pytest
 
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.outputs.folder import RunRecord
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from hf_ext.runner.ownership import claim_folder
 from hf_ext.runner.resume import Attempt
 from hf_ext.system.errors import UserError

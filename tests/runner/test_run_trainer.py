@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_ext.data.order import collate
 from hf_ext.outputs.checkpoints import Checkpoint
-from hf_ext.recipe import load_recipe
+from hf_ext.recipe.load import load_recipe
 from hf_ext.runner.inputs import prepare
 from hf_ext.runner.loop import step_end as trainer
 from tests.runner.faults import FullDisk, SaveIsDue, Signal, SlowWriter

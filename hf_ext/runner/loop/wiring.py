@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PrinterCallback
 
 from hf_ext.data.order import StepBatches
-from hf_ext.recipe import Recipe
+from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.loop.divergence import DivergenceGuard
 from hf_ext.runner.loop.progress import Progress
 from hf_ext.runner.loop.records import Records
