@@ -137,3 +137,12 @@ def quantized(model, folder, device="cpu", dtype=torch.float32, **settings):
     return type(model).from_pretrained(
         folder, quantization_config=config, dtype=dtype, device_map={"": device}, use_kernels=False
     )
+
+
+class BeforeSecondStep(transformers.TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.action()

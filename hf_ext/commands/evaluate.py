@@ -16,10 +16,10 @@ from hf_ext.answers.scorers import SCORERS
 from hf_ext.commands.terminal import print_table
 from hf_ext.data.prepare import prepare_data
 from hf_ext.engines.devices import find_device
+from hf_ext.model.adapters import hold_in_fp32
 from hf_ext.model.build import load_model
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
-from hf_ext.model.quantize import keep_bias_in_fp32
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
 from hf_ext.outputs.tables import WRITERS, table_bytes
@@ -158,12 +158,7 @@ def _as_saved(model: Any, run: OutputFolder) -> Any:
     """On a 16-bit base, PEFT rounds the whole modules, token rows and biases that an adapter has trained."""
     if isinstance(model, PeftModel):
         saved = {tensor.data_ptr() for tensor in get_peft_model_state_dict(model, save_embedding_layers=False).values()}
-        owners = [m for m in model.modules() if any(p.data_ptr() in saved for p in m.parameters(recurse=False))]
-        for module in owners:
-            for parameter in module.parameters(recurse=False):
-                if parameter.data_ptr() in saved or parameter.ndim == 1:  # A norm's weight needs the type of its bias.
-                    parameter.data = parameter.data.float()
-            keep_bias_in_fp32(module)
+        hold_in_fp32(model, lambda parameter: parameter.data_ptr() in saved)
         set_peft_model_state_dict(model, load_peft_weights(str(run.final), "cpu"))
     return model
 

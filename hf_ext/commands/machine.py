@@ -105,7 +105,7 @@ class Machine:
     def _stock_reason(self, model: Any, work: Workload) -> str | None:
         """What shows without weights. The run's probe may find more."""
         try:
-            check_arguments(self.args, self.processes, "cuda" if work.gpu else self.args.device.type)
+            check_arguments(self.args, self.processes, "cuda" if work.gpu else self.args.device.type, {})
             parts = find_parts(model)
             _check_attention(parts)
             parts.check_length(work.longest)

@@ -89,7 +89,8 @@ class Stream:
                     counts[fate := "cut" if row.cut else "dropped"] += 1
                     if str(counts[fate]).rstrip("0") == "1" and feed.name not in self._reported:
                         say(f"{feed.name}: {counts[fate]:,} {fate} so far, the latest at {row.place}.")
-                if row.examples and lot <= self.fraction and self.held_out.isdisjoint(_hashes(row)):
+                held = self.held_out & {row.key, row.prompt_key, row.context_key}
+                if row.examples and lot <= self.fraction and not held:
                     counts["kept"] += 1
                     yield number, row
         if not counts["kept"]:
@@ -97,10 +98,6 @@ class Stream:
         if feed.name not in self._reported and len(counts) > 1:
             say(f"{feed.name}: read to its end, with {counts['cut']:,} cut and {counts['dropped']:,} dropped.")
         self._reported.add(feed.name)
-
-
-def _hashes(row: Encoded) -> tuple[int, int, int]:
-    return row.key, row.prompt_key, row.context_key
 
 
 def _examples(rows: Iterator[tuple[int, Encoded]]) -> Iterator[StreamRow]:

@@ -1,6 +1,7 @@
 """Attach a new or an existing LoRA adapter."""
 
 import re
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -37,7 +38,7 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
             if parameter.requires_grad:
                 parameter.data = parameter.data.bfloat16()
     elif not zero3:  # which keeps an fp32 copy itself, and runs the model without autocast
-        _hold_trained_in_fp32(adapted)
+        hold_in_fp32(adapted, lambda parameter: parameter.requires_grad)
     if model.adapter_name_or_path and base.device.type != "meta":
         _load_saved_weights(adapted, model, model.adapter_name_or_path)
     return adapted
@@ -129,14 +130,14 @@ def _load_saved_weights(adapted: Any, model: ModelArguments, name: str) -> None:
         raise UserError(f"{unsuited}: only one of them has {odd[0]}. Name the adapter's own base model.")
 
 
-def _hold_trained_in_fp32(adapted: Any) -> None:
+def hold_in_fp32(adapted: Any, is_trained: Callable[[Any], bool]) -> None:
     """PEFT does this for the LoRA matrices, but not for biases or `modules_to_save`."""
     for module in adapted.modules():
         own = [p for p in module.parameters(recurse=False) if type(p) is torch.nn.Parameter]
-        if any(parameter.requires_grad for parameter in own):
+        if any(map(is_trained, own)):
             for parameter in own:
                 # A norm's weight must have the type of its bias.
-                if parameter.requires_grad or parameter.ndim == 1:
+                if is_trained(parameter) or parameter.ndim == 1:
                     parameter.data = parameter.data.float()
             keep_bias_in_fp32(module)
 

@@ -1,7 +1,6 @@
 """From layers of settings to a checked Recipe."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,6 @@ from hf_ext.recipe.old_names import todays_name
 from hf_ext.recipe.peers import advice, peer_of
 from hf_ext.recipe.precedence import NEEDS, RIVALS, Overlaid, default_of, is_on, overlay
 from hf_ext.recipe.reading import Layer, read_layers
-from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.rules import problems
 from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, LEARNING_RATES, OWN_KEYS, RECORDED, all_keys
 from hf_ext.recipe.values import as_written, variables_in
@@ -21,12 +19,9 @@ _NOT_RECORDED = ("hub_token", "output_dir", "overwrite_output_dir", "extend")
 _FIXED_KEYS = {name for keys in FIXED.values() for name in keys}
 
 
-def load_recipe(argv: list[str], add_layers: Callable[[list[Layer]], list[Layer]] = list) -> Recipe:
+def load_recipe(argv: list[str]) -> Recipe:
     """Read `RECIPE [--key value ...]`. Raises UserError for a bad recipe, before any model or data is touched."""
-    if {"-h", "--help"} & set(argv):
-        print(help_text())
-        raise SystemExit(0)
-    return resolve_recipe(add_layers(read_layers(argv)))
+    return resolve_recipe(read_layers(argv))
 
 
 def resolve_recipe(layers: list[Layer]) -> Recipe:

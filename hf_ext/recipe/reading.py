@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from hf_ext.recipe.catalog import bundled_path
+from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.values import expand, locate
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
@@ -32,6 +33,9 @@ class Layer:
 
 def read_layers(argv: list[str]) -> list[Layer]:
     """The layers in rising precedence: the oldest parent first, the flags last."""
+    if {"-h", "--help"} & set(argv):
+        print(help_text())
+        raise SystemExit(0)
     name, flags = _split(argv)
     return with_parents(name, [Layer("command line", None, flags)])
 

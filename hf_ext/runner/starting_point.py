@@ -12,10 +12,10 @@ from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe.fields import ModelArguments, Recipe
-from hf_ext.recipe.load import load_recipe, resolve_recipe
+from hf_ext.recipe.load import resolve_recipe
 from hf_ext.recipe.old_names import OLD_VALUES, todays_name
 from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
-from hf_ext.recipe.reading import Layer
+from hf_ext.recipe.reading import Layer, read_layers
 from hf_ext.recipe.values import HUB_ID, as_written
 from hf_ext.runner.base_run import with_run_as_base
 from hf_ext.system.console import say
@@ -32,7 +32,7 @@ _SCHEDULE += ["adam_beta1", "adam_beta2", "adam_epsilon"]
 
 
 def load_with_origins(argv: list[str]) -> Recipe:
-    return _with_adapters_own(with_run_as_base(load_recipe(argv, _with_origins)))
+    return resolve_with_origins(read_layers(argv))
 
 
 def resolve_with_origins(layers: list[Layer]) -> Recipe:

@@ -58,22 +58,17 @@ def check_settings(trainer: Any) -> None:
         "FSDP1 is in use": fsdp1,
         "fp8 is in use": accelerator.mixed_precision == "fp8",
     }
-    _raise_first(obstacles)
-    check_arguments(args, args.world_size, args.device.type)
+    check_arguments(args, args.world_size, args.device.type, obstacles)
 
 
-def check_arguments(args: Any, ranks: int, device: str) -> None:
-    """The part of `check_settings` that a recipe can bring about."""
-    obstacles = {
+def check_arguments(args: Any, ranks: int, device: str, obstacles: dict[str, Any]) -> None:
+    """The part of `check_settings` that a recipe can bring about, after the other `obstacles`."""
+    obstacles = obstacles | {
         "label smoothing is on": args.label_smoothing_factor,
         "average_tokens_across_devices is off": ranks > 1 and not args.average_tokens_across_devices,
         "the optimizer steps inside the backward pass": "lomo" in args.optim or "layerwise" in args.optim,
         f"it has no kernels for {device}": device not in ("cpu", "cuda"),
     }
-    _raise_first(obstacles)
-
-
-def _raise_first(obstacles: dict[str, Any]) -> None:
     for reason, found in obstacles.items():
         if found:
             raise Unsupported(reason)

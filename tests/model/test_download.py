@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
@@ -22,6 +22,7 @@ from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system import retry
 from hf_ext.system.errors import RunError, UserError
+from tests.replying import Replying
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
 COMMIT = "c" * 40
@@ -29,7 +30,7 @@ TEMPLATES = {"default": CHATML, "tool_use": "Tools. " + CHATML}
 CLIENT_TRIES = 7  # of one file, before huggingface_hub gives up
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(Replying):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
@@ -51,17 +52,6 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, body, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT})
 
     do_HEAD = do_GET
-
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import hf_ext
-from tests.parity import assert_same_steps, build
+from tests.parity import BeforeSecondStep, assert_same_steps, build
 from tests.tiny import tiny_model
 
 clamp = partial(torch.clamp, min=-2e-5, max=2e-5)
@@ -38,12 +38,7 @@ def test_a_hook_on_a_gradient_has_the_effect_that_it_has_under_stock(kind, late,
         trainer = build(library, tiny_model(), tmp_path, max_steps=2)
         register = partial(HOOKS[kind], trainer.model.model.layers[0].mlp.down_proj)
 
-        class Late(transformers.TrainerCallback):
-            def on_step_begin(self, args, state, control, **kwargs):
-                if state.global_step == 1:
-                    register()
-
-        trainer.add_callback(Late()) if late else register()
+        trainer.add_callback(BeforeSecondStep(register)) if late else register()
         trainer.train()
         return trainer
 

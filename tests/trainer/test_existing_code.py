@@ -10,7 +10,17 @@ from safetensors.torch import load_file
 
 import hf_ext
 from hf_ext.trainer.workload import chosen
-from tests.parity import assert_parity, assert_same_steps, build, pad, ragged_rows, settings, train, with_lora
+from tests.parity import (
+    BeforeSecondStep,
+    assert_parity,
+    assert_same_steps,
+    build,
+    pad,
+    ragged_rows,
+    settings,
+    train,
+    with_lora,
+)
 from tests.tiny import tiny_chats, tiny_model, tiny_tokenizer
 from tests.trainer.test_evaluation import LABELLED
 
@@ -141,12 +151,7 @@ def test_a_hook_on_the_head_or_the_model_gets_what_it_gets_under_stock(place, la
             ),
         }[place]
 
-        class Late(transformers.TrainerCallback):
-            def on_step_begin(self, args, state, control, **kwargs):
-                if state.global_step == 1:
-                    register()
-
-        trainer.add_callback(Late()) if late else register()
+        trainer.add_callback(BeforeSecondStep(register)) if late else register()
         trainer.train()
         trainer.evaluate()
         return seen

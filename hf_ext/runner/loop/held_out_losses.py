@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hf_ext.runner.loop.full_memory import FullMemory
+from hf_ext.step.fast_step import mean_loss
 from hf_ext.system.console import say
 
 SAMPLE_TOKENS = 2000  # A rounded and an exact loss are of the same rows, so few are enough to tell their difference.
@@ -26,11 +27,7 @@ class HeldOutLosses(FullMemory):
         groups = {"eval_loss": [loss for losses in self.losses.values() for loss in losses]}
         if len(self.losses) > 1:
             groups |= {f"eval_{name}_loss": losses for name, losses in self.losses.items()}
-        return {
-            key: sum(loss.loss_sum for loss in losses) / sum(loss.labelled for loss in losses)
-            for key, losses in groups.items()
-            if losses
-        }
+        return {key: mean_loss(losses) for key, losses in groups.items() if losses}
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         self.measure_held_out()

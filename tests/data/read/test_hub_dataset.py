@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import re
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -19,6 +19,7 @@ from hf_ext.data.read.hub_dataset import HubRepo
 from hf_ext.system import retry
 from hf_ext.system.errors import RunError, UserError
 from tests.data.rows import answers, pairs
+from tests.replying import Replying
 
 NEW, OLD = "a" * 40, "b" * 40
 CARD = b"""---
@@ -59,7 +60,7 @@ COMMITS = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(Replying):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
@@ -87,17 +88,6 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
-
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
 
 
 @pytest.fixture
