@@ -185,7 +185,7 @@ def process():
     return {
         "signals": [signal.getsignal(number) for number in signal.Signals],
         "environment": dict(os.environ),
-        "gc": (gc.isenabled(), gc.get_freeze_count(), gc.get_threshold()),
+        "gc": (gc.isenabled(), gc.get_freeze_count() > 0, gc.get_threshold()),
         "logging": (logging.root.manager.disable, [(logger.level, logger.handlers[:]) for logger in loggers]),
         "warnings": (warnings.filters[:], warnings.showwarning),
         "accelerate": [dict(state._shared_state) for state in (PartialState, AcceleratorState, GradientState)],

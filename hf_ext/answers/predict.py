@@ -1,5 +1,6 @@
 """A finished run's answers to a list of questions."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,7 +40,7 @@ def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]
         except UserError as error:
             raise UserError(f"Input {number}: {error}") from None
     answers = answer_all(folder, model, tokenizer, prompts, max_new_tokens)
-    return [tokenizer.decode(answer.ids, skip_special_tokens=True) for answer in answers]
+    return [text_of(answer, tokenizer) for answer in answers]
 
 
 @torch.inference_mode()
@@ -60,6 +61,11 @@ def answer_all(
     budget = run.read_recipe().get("max_memory_MB")
     with tqdm(desc="Predicting", total=len(prompts), unit="row", leave=False, smoothing=0, disable=None) as bar:
         return generate(model, prompts, limit, max_memory_MB=budget, tokenizer=tokenizer, on_answer=on_answer)
+
+
+def text_of(answer: Answer, tokenizer: Any) -> str:
+    """Without the empty reasoning that some templates train before a plain answer."""
+    return re.sub(r"\A\s*<think>\s*</think>\s*", "", tokenizer.decode(answer.ids, skip_special_tokens=True))
 
 
 def require_room(ids: list[int], context: int) -> None:

@@ -12,7 +12,7 @@ from hf_ext.data.questions import Question
 TRAINED, WRITTEN = 3, 2
 PASS = 16  # of the model, for each token of the longest answer, however few rows it writes
 LEAST_BUDGET = 2000  # Reading is quick, so a short run may do more of it than its share.
-FEWEST_TOKENS = 6
+FEWEST_TOKENS, LONGEST_LABEL = 6, 64
 SHOWN = 3
 TEXT_PROMPT = 48  # tokens, where all of an example is trained
 
@@ -23,11 +23,14 @@ def budget_of(trained_tokens: float) -> int:
 
 
 def affordable(exam: Exam, budget: int, seed: int) -> Exam:
-    """Half the budget at most goes on the length of the answers. Where most need more, a few are shown unscored."""
-    longest = max(FEWEST_TOKENS, budget // 2 // PASS)
+    """Half the budget at most goes on the length of the answers.
+
+    Leaving out the long ones could leave out a class, so where over a tenth need more, a few are shown unscored.
+    """
+    longest = max(LONGEST_LABEL if exam.scorer == "exact" else FEWEST_TOKENS, budget // 2 // PASS)
     shuffled = random.Random(seed).sample(exam.questions, len(exam.questions))
     questions, scorer = [each for each in shuffled if each.length <= longest], exam.scorer
-    if not scorer or len(questions) * 2 < len(shuffled):
+    if not scorer or len(questions) < 0.9 * len(shuffled):
         shuffled.sort(key=lambda each: len(each.ids))
         shortest = list({each.source: each for each in reversed(shuffled)}.values())  # of each source
         questions, scorer = [*shortest, *(each for each in shuffled if each not in shortest)][:SHOWN], None

@@ -61,7 +61,11 @@ def choose_scorer(references: Sequence[str], labels: Sequence[str] | None) -> st
         return "json"
     if labels and share(labels.__contains__) >= 0.5:
         return "exact"
-    return "number" if share(lambda text: re.search(r"\d\W{0,4}\Z", text)) >= 0.8 else "f1"
+    # The digits that end a date, a time or a code are no number of their own.
+    ending = rf"(?:\A|[\s={{*(:${_UNSPACED}])(?<!\d:){_NUMBER}(?<=\d)\W{{0,4}}\Z"
+    if share(lambda text: re.search(ending, text.replace("−", "-")) and not text.startswith("SELECT ")) >= 0.8:
+        return "number"
+    return "exact" if share(lambda text: re.fullmatch(r"[!-~]+", text)) >= 0.8 else "f1"
 
 
 def json_in(text: str) -> Any:
@@ -98,7 +102,7 @@ def calls_in(text: str) -> list[tuple[str, Any]]:
 
 def _final_number(text: str) -> Fraction | None:
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("−", "-"))
-    marked = re.findall(r"\\boxed\{([^}]*)|####(.*)", text)
+    marked = re.findall(r"\\boxed\{([^}]*)|####(.*)\s*\Z", text)
     found = re.findall(_NUMBER, "".join(marked[-1]) if marked else text)
     return Fraction(re.sub("[,$]", "", found[-1][:200])) if found else None
 

@@ -4,13 +4,15 @@ import json
 import math
 import os
 import sys
+from collections import Counter
 from contextlib import suppress
 from dataclasses import astuple
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from hf_ext.answers.generate import Answer
-from hf_ext.answers.predict import answer_all, require_room
+from hf_ext.answers.predict import answer_all, require_room, text_of
 from hf_ext.answers.prompts import Prompter
 from hf_ext.data.cache import cache_root
 from hf_ext.data.cells import plain
@@ -42,13 +44,13 @@ def label(run: OutputFolder, dataset: str, output: Path, max_new_tokens: int) ->
     bound_kernel_caches()
     prompter = Prompter(run, saved_tokenizer(run.final, arguments))
     rows = _read(source, prompter, arguments.cache_dir)
-    table = [row.values for row in rows]
+    table = [_as_headed(row.values) for row in rows]
     table_bytes(table, suffix)  # Rows that the format cannot hold are refused before the work.
     journal = output.with_name(f".{output.name}.answers")
     answers, errors = _answers(run, rows, prompter, max_new_tokens, journal)
 
     labels = run.read_run().data.get("labels")
-    texts = {at: prompter.tokenizer.decode(answer.ids, skip_special_tokens=True) for at, answer in answers.items()}
+    texts = {at: text_of(answer, prompter.tokenizer) for at, answer in answers.items()}
     odds = {at: round(math.exp(answer.log_probability), 4) for at, answer in answers.items() if labels}
     added: dict[str, dict] = {"prediction": texts, "confidence": odds, "prediction_error": errors}
     taken = {plain(name) for row in table for name in row}
@@ -93,6 +95,12 @@ def _read(source: Source, prompter: Prompter, cache_dir: str | None) -> list[Row
     for note in notes:
         say(note)
     return rows
+
+
+def _as_headed(row: dict[str, Any]) -> dict[str, Any]:
+    """Where a header repeats a name, the reader has added spaces to all. Only the repeated ones need them."""
+    counts = Counter(name.rstrip() for name in row)
+    return {name if len(counts) == len(row) or counts[name.rstrip()] > 1 else name.rstrip(): row[name] for name in row}
 
 
 def _answers(

@@ -24,7 +24,7 @@ def table_bytes(rows: Rows, suffix: str, untrusted: str = "") -> bytes:
     """No cell of a workbook is a formula. In CSV and TSV, `'` keeps the `untrusted` column's cells from being one."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     if suffix in (".csv", ".tsv"):
-        risky = re.compile(r"\A(?=\s*[=+\-@])")
+        risky = re.compile(r"\A(?=\s*[=+\-@])(?![+-]\d+(?:\.\d+)?\Z)")
         rows = [row | {untrusted: risky.sub("'", row[untrusted])} if row.get(untrusted) else row for row in rows]
     return WRITERS[suffix](names, rows)
 

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -6,10 +7,11 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from hf_ext.answers import predict as predicting
-from hf_ext.answers.predict import predict
+from hf_ext.answers.predict import predict, text_of
 from hf_ext.cli import main
 from hf_ext.system.errors import UserError
 from tests.export.finished import finished_run
+from tests.tiny import tiny_tokenizer
 
 
 def run_on(rows, tmp_path, model_dir, **keys):
@@ -88,3 +90,9 @@ def test_a_bad_input_is_named_before_any_is_answered(tmp_path, model_dir, asked)
     with pytest.raises(UserError, match="a list of inputs"):
         predict(run, "red cat", 5)
     assert not asked
+
+
+def test_empty_reasoning_is_no_part_of_a_prediction():
+    tokenizer = tiny_tokenizer()
+    texts = ["<think>\n\n</think>\n\ncat", "<think>why</think>cat"]
+    assert [text_of(Mock(ids=tokenizer.encode(text)), tokenizer) for text in texts] == ["cat", texts[1]]

@@ -38,6 +38,7 @@ TAGS = "<tool_call>\n<function=add>\n<parameter=a>\n{}\n</parameter>\n</function
         ("number", "10-5", "-5", 0),
         ("number", "答案是-5。", "-5", 1),
         ("number", "none", "0", 0),
+        ("number", "#### Step 2\nSo 41", "#### Step 2\nSo 42", 0),
         ("f1", "The cat, sat!", "the cat", 0.8),
         ("f1", "我喜欢猫。", "我喜欢狗", 0.75),
         ("f1", "नमस्ते दुनिया", "नमस्ते दोस्त", 0.5),
@@ -114,3 +115,15 @@ def test_the_sample_is_seeded_and_grows_with_its_budget():
         assert budget * 0.9 < cost <= budget and taken == affordable(exam, budget, 1) != affordable(exam, budget, 2)
     tiny = affordable(exam, 100, 1)
     assert (len(tiny.questions), tiny.limit, tiny.scorer) == (3, 6, None)
+
+
+@pytest.mark.parametrize("reference", ["1992-08-01", "9:30", "AB-12", "3,5", "1e-5", "SELECT a FROM t WHERE id = 5"])
+def test_what_only_ends_in_digits_is_not_scored_by_them(reference):
+    assert choose_scorer([reference], None) == ("f1" if " " in reference else "exact")
+
+
+@pytest.mark.parametrize("scorer, scored", [("exact", {1, 9}), ("tool_calls", None)])
+def test_a_short_run_never_scores_the_short_answers_alone(scorer, scored):
+    questions = [Question("rows", [row], "answer", 9 if row % 5 < 2 else 1) for row in range(50)]
+    exam = affordable(Exam(questions, 15, scorer, None, []), budget=0, seed=0)
+    assert (exam.scorer and {question.length for question in exam.questions}) == scored

@@ -130,7 +130,7 @@ def test_a_bad_output_is_refused_and_the_data_stays(learned, tmp_path, capsys):
 
 
 def test_a_prediction_is_never_a_formula_and_a_number_keeps_its_spelling(learned, tmp_path, monkeypatch):
-    texts = ["=A1", "+1", "-1", "@x", "a=b\x07_x0041_"]
+    texts = ["=A1", "+A1", "-1", "@x", "a=b\x07_x0041_"]
     lines = [f'{{"Question": "cat {number}", "price": 1.50}}\n' for number in range(len(texts))]
     (tmp_path / "in.jsonl").write_text("".join(lines))
     for name in ("out.csv", "out.xlsx", "out.jsonl"):
@@ -138,7 +138,7 @@ def test_a_prediction_is_never_a_formula_and_a_number_keeps_its_spelling(learned
         monkeypatch.setattr("transformers.PreTrainedTokenizerFast.decode", lambda *_, it=decoded, **__: next(it))
         assert predict(learned, tmp_path / "in.jsonl", tmp_path / name, "--max_new_tokens", "1") == 0
     rows = list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text())))
-    assert [row["prediction"] for row in rows] == ["'=A1", "'+1", "'-1", "'@x", texts[-1]]
+    assert [row["prediction"] for row in rows] == ["'=A1", "'+A1", "-1", "'@x", texts[-1]]
     assert {cell.data_type for cell in openpyxl.load_workbook(tmp_path / "out.xlsx").active["C"]} == {"s"}
     assert pd.read_excel(tmp_path / "out.xlsx", engine="calamine", **AS_TEXT)["prediction"].tolist() == texts
     assert rows[0]["price"] == "1.50" and (tmp_path / "out.jsonl").read_text().startswith(lines[0][:-2])
@@ -153,3 +153,10 @@ def test_a_bf16_run_answers_in_fp32_where_bf16_is_emulated(kind, tmp_path, model
     with folded(model):
         assert "forward" in vars(model.model.model.layers[0].self_attn.q_proj)
         torch.testing.assert_close(logits_of(model, tokenizer), logits_of(trained, tokenizer), atol=0.02, rtol=0)
+
+
+def test_a_repeated_header_leaves_the_other_names_as_they_were(learned, tmp_path):
+    (tmp_path / "in.csv").write_text("id,Question,note,note\n1,cat 1,a,b\n")
+    assert predict(learned, tmp_path / "in.csv", tmp_path / "out.csv") == 0
+    header, row = csv.reader(io.StringIO((tmp_path / "out.csv").read_text()))
+    assert header[:2] == ["id", "Question"] and row[:4] == ["1", "cat 1", "a", "b"]

@@ -4,7 +4,7 @@ from operator import attrgetter
 
 import pytest
 
-from hf_ext.data import Prompting
+from hf_ext.data.prompting import Prompting
 from hf_ext.system.errors import UserError
 from tests.data.rows import assistant, user
 

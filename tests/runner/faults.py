@@ -141,5 +141,9 @@ class SaveIsDue(Fault):
 
 
 class SayCapacity(Fault):
+    def install(self):
+        os.environ.pop("ONEDNN_PRIMITIVE_CACHE_CAPACITY", None)  # A command in the tests' own process may have set it.
+        super().install()
+
     def on_train_begin(self, args, state, control, **kwargs):
         print("capacity", os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY"), flush=True)

@@ -26,7 +26,7 @@ def test_held_out_losses_of_each_source_and_of_all_equal_a_stock_forward_pass(ba
     other.write_text("".join(json.dumps(row) + "\n" for row in tiny_chats(30, seed=1)))
     settings = base | {"dataset": [str(chat_file), str(other)], "max_steps": 3, "output_dir": tmp_path / "out"}
     run(settings).ok()
-    metrics, held_out = read(tmp_path / "out/metrics.json"), prepare(load_recipe(flags(settings)))[1].eval
+    metrics, held_out = read(tmp_path / "out/metrics.json"), prepare(load_recipe(flags(settings)), None)[1].eval
     assert len(held_out) == 2
     groups = {f"eval_{name}_loss": rows for name, rows in held_out.items()}
     groups["eval_loss"] = [row for rows in held_out.values() for row in rows]
@@ -43,7 +43,7 @@ def test_adam_torch_is_torchs_adam_with_decay_on_every_parameter(model_dir, chat
     settings |= {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     settings |= {"examples_per_step": 48, "eval_size": 0, "max_steps": 3}
     run(settings).ok()
-    model, rows = AutoModelForCausalLM.from_pretrained(model_dir), prepare(load_recipe(flags(settings)))[1].train
+    model, rows = AutoModelForCausalLM.from_pretrained(model_dir), prepare(load_recipe(flags(settings)), None)[1].train
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, (0.9, 0.95), 1e-5, weight_decay=0.1)
     for _ in range(3):
         optimizer.zero_grad()

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import platform
+import subprocess
+import sys
 import weakref
 
 import psutil
@@ -29,6 +31,11 @@ def test_nothing_keeps_a_finished_trainers_model_alive(compile, tmp_path):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
 def test_freed_memory_is_kept_only_while_training_runs_even_if_it_is_interrupted(tmp_path):
+    """In a process of its own, since what malloc does depends on all that came before."""
+    subprocess.run([sys.executable, "-m", "tests.trainer.test_afterwards", tmp_path], check=True)
+
+
+def interrupted_training(tmp_path):
     def held_MB():
         return psutil.Process().memory_info().rss / MB
 
@@ -47,3 +54,7 @@ def test_freed_memory_is_kept_only_while_training_runs_even_if_it_is_interrupted
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert seen[1] and held_MB() < seen[0] - 200 and not takes_from_the_heap(3000)
+
+
+if __name__ == "__main__":
+    interrupted_training(sys.argv[1])
