@@ -51,7 +51,7 @@ def _launch(argv: list[str], signals: Signals, ending: Ending) -> int:
         refuse_other_settings(recipe)
         from hf_ext.engines.relaunch import relaunch_if_needed
     if recipe.training.get("max_memory_MB"):
-        bound_kernel_caches()
+        bound_kernel_caches(in_time=True)
     if (status := relaunch_if_needed(recipe, argv)) is not None:
         return status
     if is_launched() and rank_count() > 1:

@@ -19,6 +19,7 @@ from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.recipe.fields import ModelArguments, Recipe
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
+from hf_ext.system.kernel_caches import bound_kernel_caches
 from hf_ext.system.launcher import is_launched, rank_count
 from hf_ext.system.ranks import gather, however_long
 
@@ -32,6 +33,8 @@ def settle_settings(recipe: Recipe, rows: Iterable[Mapping[str, Any]] = ()) -> d
     The first few of the training `rows` decide an automatic precision.
     """
     settings = machine_settings(recipe)
+    if settings.get("max_memory_MB"):
+        bound_kernel_caches()  # before the trial of the precision
     device = find_device(settings)
     join_ranks(settings)
     if "bf16" not in settings:

@@ -17,7 +17,7 @@ from hf_ext.step.rows.plan import Plan
 from hf_ext.step.setbacks import setback
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
-from hf_ext.system.kernel_caches import are_unbounded
+from hf_ext.system.kernel_caches import may_be_unbounded
 from hf_ext.system.ranks import gather, in_lockstep, together
 
 _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
@@ -37,7 +37,7 @@ class Planner:
         self.budget = min(self.gather(budget))
         self.footprint = Footprint(flat.model, work)
         self.watermark = (
-            Watermark(self.budget) if are_unbounded() and not work.gpu and work.dtype.itemsize == 2 else None
+            Watermark(self.budget) if may_be_unbounded() and not work.gpu and work.dtype.itemsize == 2 else None
         )
 
     def settle(self, training: bool, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:

@@ -6,19 +6,24 @@ these variables, which they read at the first such matmul.
 
 import os
 
-# About 200 MB. PyTorch's cache stands in front of oneDNN's, and a kernel that it lacks is quickly found there.
-ONEDNN_CAPACITY, PYTORCH_CAPACITY = "400", "16"
+# About 300 MB. PyTorch's cache stands in front of oneDNN's, and a kernel that it lacks is quickly found there.
+ONEDNN_CAPACITY, PYTORCH_CAPACITY = "640", "16"
 _ONEDNN, _ONEDNN_ALIAS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY"
 
 
-def bound_kernel_caches() -> None:
-    """For a process of our own that has a budget to keep. The user's own values stay."""
+_bounded_in_time = False
+
+
+def bound_kernel_caches(in_time: bool = False) -> None:
+    """For a process that has a budget to keep. `in_time` says that it has run no matmul. The user's own values stay."""
+    global _bounded_in_time
+    _bounded_in_time = in_time or _bounded_in_time
     os.environ.setdefault(_ONEDNN, os.environ.get(_ONEDNN_ALIAS, ONEDNN_CAPACITY))
     os.environ.setdefault("LRU_CACHE_CAPACITY", PYTORCH_CAPACITY)
 
 
-def are_unbounded() -> bool:
-    return not os.environ.keys() & {_ONEDNN, _ONEDNN_ALIAS}
+def may_be_unbounded() -> bool:
+    return not _bounded_in_time
 
 
 def evict_kernels() -> None:

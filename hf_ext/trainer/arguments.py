@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from hf_ext.engines.devices import adapt_to_launcher
+from hf_ext.system.kernel_caches import bound_kernel_caches
 
 # Upstream reads this as False. Unlike None it is not filled in, so a copy of the arguments still has it.
 UNSET = 0
@@ -33,6 +34,8 @@ class PlannerArguments:
 
     def __post_init__(self: Any) -> None:
         adapt_to_launcher(self)
+        if self.max_memory_MB:
+            bound_kernel_caches()
         chose_checkpointing = is_chosen(self.activation_checkpointing) or is_chosen(self.gradient_checkpointing)
         super().__post_init__()  # type: ignore[misc]
         if not chose_checkpointing and not (self.activation_checkpointing and self.activation_checkpointing_kwargs):

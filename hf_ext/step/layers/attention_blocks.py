@@ -115,9 +115,13 @@ class BlockAttention:
         tiles = np.logical_or.reduceat(seen, np.arange(0, queries.stop, TILE))
         edges = np.minimum(np.flatnonzero(np.diff(tiles, prepend=False, append=False)) * TILE, queries.stop)
         runs = [slice(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]
-        i, j = np.r_[queries][:, None], np.r_[tuple(runs)]
-        visible = upload((j <= i) & (i < reach[j]) & (positions[i] - positions[j] < window), self.device)
-        return _Block(queries, runs, torch.where(visible, 0.0, -torch.inf).to(dtype))
+        places = np.arange(queries.stop, dtype=np.int32)
+        i, j = places[queries], np.concatenate([places[run] for run in runs])
+        hidden = (j > i[:, None]) | (i[:, None] >= reach[j].astype(np.int32))
+        if window < len(reach):
+            hidden |= positions[i, None] - positions[j] >= window
+        bias = torch.zeros(hidden.shape, dtype=dtype, device=self.device)
+        return _Block(queries, runs, bias.masked_fill_(upload(hidden, self.device), -torch.inf))
 
 
 def _scores(
