@@ -102,11 +102,14 @@ class StepBatches:
                 for share in self._shares(np.arange(len(rows))):
                     yield collate([rows[i] for i in share], self.pad_id)
             return
-        table = self.dataset.with_format("numpy", columns=["input_ids", "labels"])
+        table = self.dataset.with_format("arrow")  # Making numpy's rows takes several times as long.
         order, size = self.epoch_order(), self.examples_per_step
         for step in range(self.skipped_steps, self.steps_per_epoch):
             for share in self._shares(order[step * size : (step + 1) * size]):
-                yield collate(table.__getitems__(share.tolist()) if len(share) else [], self.pad_id)
+                drawn = table[share.tolist()]
+                pairs = zip(drawn["input_ids"], drawn["labels"], strict=True)
+                rows = [{"input_ids": ids.values.to_numpy(), "labels": own.values.to_numpy()} for ids, own in pairs]
+                yield collate(rows, self.pad_id)
 
     def epoch_order(self) -> np.ndarray:
         """TokenRow numbers in the order of this epoch; each run of `examples_per_step` is a step."""

@@ -80,8 +80,8 @@ def test_grouping_by_length_cuts_the_padding(write, prepare):
 
 
 def test_skipping_reads_no_skipped_row(monkeypatch):
-    read, original = [], datasets.Dataset.__getitems__
-    monkeypatch.setattr(datasets.Dataset, "__getitems__", lambda self, keys: read.extend(keys) or original(self, keys))
+    read, original = [], datasets.Dataset.__getitem__
+    monkeypatch.setattr(datasets.Dataset, "__getitem__", lambda self, keys: read.extend(keys) or original(self, keys))
     assert len(list(StepBatches(numbered(100), 4, 2, 0, 0).skip(48))) == 2 and len(read) == 4
 
 

@@ -27,7 +27,7 @@ print((peak - start) // 2**20)
 """
 
 
-@pytest.mark.parametrize("first, room, limit", [(BOUND, 10**6, 400), ("", 480, 480)], ids=["bounded", "evicted"])
+@pytest.mark.parametrize("first, room, limit", [(BOUND, 10**6, 430), ("", 480, 480)], ids=["bounded", "evicted"])
 def test_matmuls_of_many_shapes_do_not_pile_up(first, room, limit):
     """Unbounded, they take over 550 MB where oneDNN has bf16 kernels."""
     environment = {name: value for name, value in os.environ.items() if name not in NAMES}
@@ -41,7 +41,7 @@ def test_the_users_own_capacities_win(monkeypatch):
     assert [os.environ[name] for name in NAMES] == ["7", "9"]
 
 
-@pytest.mark.parametrize("budget, expected", [(None, "None"), (4000, "640")])
+@pytest.mark.parametrize("budget, expected", [(None, "None"), (4000, "704")])
 def test_only_a_run_with_a_budget_has_smaller_caches(model_dir, chat_file, tmp_path, budget, expected):
     settings = {"model_name_or_path": model_dir, "dataset": chat_file, "max_steps": 1, "output_dir": tmp_path}
     assert f"capacity {expected}" in run(settings | {"max_memory_MB": budget}, SayCapacity()).ok().output

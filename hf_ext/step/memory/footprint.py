@@ -16,7 +16,7 @@ from hf_ext.step.rows.plan import KEYS_PER_TOKEN, Plan
 # Python, the libraries and their buffers on a CPU; cuBLAS's workspaces on a GPU.
 _RUNTIME = {False: 600 * MB, True: 100 * MB}
 # What a CPU run comes to hold on top of that: a matmul kernel for each shape, and the heap's high-water mark.
-_GROWTH = {4: 200 * MB, 2: 280 * MB}  # by the bytes of the compute type
+_GROWTH = {4: 200 * MB, 2: 310 * MB}  # by the bytes of the compute type
 # Allocators hold more than is live, in blocks that they cannot reuse.
 # glibc's holds far more between the many temporaries of uncompiled layers.
 _SLACK, _EAGER_CPU_SLACK = 1.15, 1.75
