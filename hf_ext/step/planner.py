@@ -17,7 +17,6 @@ from hf_ext.step.rows.plan import Plan
 from hf_ext.step.setbacks import setback
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
-from hf_ext.system.kernel_caches import may_be_unbounded
 from hf_ext.system.ranks import gather, in_lockstep, together
 
 _TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
@@ -36,9 +35,7 @@ class Planner:
         self.gather = partial(gather, ranks=work.engine.ranks)
         self.budget = min(self.gather(budget))
         self.footprint = Footprint(flat.model, work)
-        self.watermark = (
-            Watermark(self.budget) if may_be_unbounded() and not work.gpu and work.dtype.itemsize == 2 else None
-        )
+        self.watermark = Watermark(self.budget) if not work.gpu and work.dtype.itemsize == 2 else None
 
     def settle(self, training: bool, compile: bool, saved: Plan | None, state_held: int, strict: bool) -> None:
         """Leave the flat model following its plan, or raise Unsupported.

@@ -6,7 +6,8 @@ these variables, which they read at the first such matmul.
 
 import os
 
-# About 330 MB. PyTorch's cache stands in front of oneDNN's, and a kernel that it lacks is quickly found there.
+# 330 to 490 MB, by their shapes.
+# PyTorch's cache stands in front of oneDNN's, and a kernel that it lacks is quickly found there.
 ONEDNN_CAPACITY, PYTORCH_CAPACITY = "704", "16"
 _ONEDNN, _ONEDNN_ALIAS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY"
 

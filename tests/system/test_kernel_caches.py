@@ -27,9 +27,9 @@ print((peak - start) // 2**20)
 """
 
 
-@pytest.mark.parametrize("first, room, limit", [(BOUND, 10**6, 430), ("", 480, 480)], ids=["bounded", "evicted"])
+@pytest.mark.parametrize("first, room, limit", [(BOUND, 10**6, 620), ("", 480, 480)], ids=["bounded", "evicted"])
 def test_matmuls_of_many_shapes_do_not_pile_up(first, room, limit):
-    """Unbounded, they take over 550 MB where oneDNN has bf16 kernels."""
+    """Unbounded, they take about 820 MB where oneDNN has bf16 kernels."""
     environment = {name: value for name, value in os.environ.items() if name not in NAMES}
     program = MANY_SHAPES.format(first=first, room=room)
     assert int(subprocess.check_output([sys.executable, "-c", program], env=environment)) < limit

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from hf_ext.system.heap import return_freed_memory
-from hf_ext.system.kernel_caches import evict_kernels
+from hf_ext.system.kernel_caches import evict_kernels, may_be_unbounded
 
 MB = 2**20
 
@@ -50,7 +50,8 @@ class Watermark:
     """Frees matmul kernels each time that a CPU process grows close to its budget."""
 
     def __init__(self, budget: int) -> None:
-        self.least = self.mark = 0.9 * budget
+        # Bounded caches soon stop growing, so they may come closer.
+        self.least = self.mark = (0.9 if may_be_unbounded() else 0.97) * budget
 
     def check(self) -> None:
         """Call this between steps."""
