@@ -1,7 +1,6 @@
 """Evaluation on the fast step, wherever the loss is all that is wanted."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -10,15 +9,11 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_ext.engines.tensors import as_saved
-from hf_ext.step.exact import in_fp32
 from hf_ext.step.fast_step import ExampleLoss, example_losses, example_sums
 from hf_ext.step.rows.examples import Unsupported
-from hf_ext.step.stock_model import StockModel
 from hf_ext.system.console import say
-from hf_ext.system.ranks import gather
 from hf_ext.trainer.fast import FastTraining
-from hf_ext.trainer.workload import autocast_dtype, overrides
+from hf_ext.trainer.workload import overrides
 
 
 class FastEvaluation(FastTraining):
@@ -76,20 +71,3 @@ class FastEvaluation(FastTraining):
         # An fp32 adapter's output is rounded on a 16-bit base even without autocast.
         types = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
         return self.accelerator.mixed_precision != "no" or len(types) > 1
-
-    @contextmanager
-    def _in_fp32(self, rounded_to: torch.dtype | None = None) -> Iterator[None]:
-        sized = self._planner.flat.sized_for_fp32(unfused=bool(rounded_to)) if self._planner else nullcontext()
-        model, device = self.bare_model, self.args.device
-        with sized, as_saved(model, device, bool(rounded_to)), in_fp32(model, device, rounded_to):
-            yield
-
-    def _plan_evaluation(self, dataset: Any) -> None:
-        flat = self._planner.flat if self._planner else None
-        if flat is None and self.stock_reason:
-            return
-        if flat is None or flat.model is not self.bare_model or any(gather(flat.is_stale(), self.args.world_size)):
-            self._plan_step(*((self.train_dataset, self.state.max_steps) if self.is_in_train else (dataset, 0)))
-
-    def _passes(self) -> StockModel:
-        return self._planner.flat if self._planner else StockModel(self.model, self.args.device, autocast_dtype(self))

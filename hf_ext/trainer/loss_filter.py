@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_ext.system.attributes import replaced
-from hf_ext.trainer.fast import FastTraining
+from hf_ext.trainer.planned import PlannedTraining
 
 
-class LossFilter(FastTraining):
+class LossFilter(PlannedTraining):
     _filtering = False
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
