@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto as auto
 
 from hf_ext.step.hooks import is_from_libraries
 from hf_ext.step.rows.examples import Unsupported
@@ -38,7 +38,10 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def is_causal_lm(model: nn.Module) -> bool:
-    names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    names = {
+        *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+        *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+    }
     causal = causal_lm(model)
     named = isinstance(causal, PreTrainedModel) and any(cls.__name__ in names for cls in type(causal).__mro__)
     return named and not causal.config.is_encoder_decoder
