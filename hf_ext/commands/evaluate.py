@@ -13,6 +13,7 @@ from hf_ext.answers.exam import Exam, Reply, Scorer, load_scorer
 from hf_ext.answers.held_out import held_out_data
 from hf_ext.answers.results import results
 from hf_ext.answers.scorers import SCORERS
+from hf_ext.commands.label import table_output
 from hf_ext.commands.terminal import print_table
 from hf_ext.data.prepare import prepare_data
 from hf_ext.engines.devices import find_device
@@ -21,8 +22,8 @@ from hf_ext.model.build import load_model
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.outputs.named import check_named, inputs_of, replacing_named
-from hf_ext.outputs.tables import WRITERS, table_bytes
+from hf_ext.outputs.named import replacing_named
+from hf_ext.outputs.tables import table_bytes
 from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
 from hf_ext.recipe.load import resolve_recipe
 from hf_ext.recipe.reading import Layer
@@ -47,9 +48,7 @@ def evaluate(
     own = load_tokenizer(start, trained=True)
     tokenizer.eos_token = own.eos_token  # Texts end as they did in training; final/ has the end of a turn as EOS.
     if output:
-        if (output := output.expanduser()).suffix.lower() not in WRITERS:
-            raise UserError(f"--output {output} must end in one of {', '.join(WRITERS)}.")
-        check_named("--output", output, inputs_of(run.read_recipe()) | inputs_of(data_keys))
+        output = table_output(run, output, data_keys)
     chosen, labels = _scorer(run, scorer), run.read_run().data.get("labels")
     if data_keys:
         prepared = _new_data(run, tokenizer, eval_subset, data_keys)

@@ -34,13 +34,8 @@ SOURCE_KEYS = ("path", "encoding", "sheet", "name", "split", "revision")
 
 
 def label(run: OutputFolder, dataset: str, output: Path, max_new_tokens: int) -> Path:
-    output, suffix, arguments = output.expanduser(), output.suffix.lower(), model_arguments(run)
-    if suffix not in WRITERS:
-        raise UserError(f"--output {output} must end in one of {', '.join(WRITERS)}.")
-    source = _source(dataset)
-    check_named(
-        "--output", output, inputs_of(run.read_recipe()) | inputs_of({"dataset": os.path.expanduser(source.path)})
-    )
+    arguments, source, suffix = model_arguments(run), _source(dataset), output.suffix.lower()
+    output = table_output(run, output, {"dataset": os.path.expanduser(source.path)})
     bound_kernel_caches()
     prompter = Prompter(run, saved_tokenizer(run.final, arguments))
     rows = _read(source, prompter, arguments.cache_dir)
@@ -69,6 +64,14 @@ def label(run: OutputFolder, dataset: str, output: Path, max_new_tokens: int) ->
         say(f"Answers cut short by --max_new_tokens {max_new_tokens:,} or the model's context: {cut:,}.")
     if labels:
         say(f"Answers that are no known label: {sum(final_answer(text) not in labels for text in texts.values()):,}.")
+    return output
+
+
+def table_output(run: OutputFolder, output: Path, data_keys: dict[str, Any]) -> Path:
+    """`--output`, once it is known to name a table and none of the inputs."""
+    if (output := output.expanduser()).suffix.lower() not in WRITERS:
+        raise UserError(f"--output {output} must end in one of {', '.join(WRITERS)}.")
+    check_named("--output", output, inputs_of(run.read_recipe()) | inputs_of(data_keys))
     return output
 
 
