@@ -28,7 +28,7 @@ from hf_ext.outputs.trained import load_trained, model_arguments, require_same_b
 from hf_ext.recipe.load import resolve_recipe
 from hf_ext.recipe.reading import Layer
 from hf_ext.recipe.values import as_written, scorer_named
-from hf_ext.report.verdict import judge, score_line, tables
+from hf_ext.report.verdict import judge, row_losses, score_line, tables
 from hf_ext.step.fast_step import mean_loss
 from hf_ext.system.console import printable, say
 from hf_ext.system.errors import UserError
@@ -86,7 +86,7 @@ def evaluate(
     for name, exam in exams.items():
         own = {which: replies[which][name] for which in ("base", "trained")}
         scores = results(exam, labels, own) if exam.questions else {}
-        verdict = judge(scores, *([row.loss_sum / (row.labelled or 1) for row in losses[m][name]] for m in own))
+        verdict = judge(scores, *(row_losses(losses[which][name]) for which in own))
         answered += _answered(exam, own["trained"], scores)
         found[name] = {m: _means(losses[m][name]) | {"score": scores[m]["score"] if scores else None} for m in own}
         for which in own if scores else ():

@@ -13,6 +13,7 @@ import torch
 from hf_ext.answers.exam import Exam, Reply
 from hf_ext.answers.sample import SHOWN
 from hf_ext.report.excerpts import spans
+from hf_ext.report.verdict import row_losses
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError
 from hf_ext.system.ranks import together
@@ -42,12 +43,7 @@ def shown_answers(exam: Exam, replies: dict[str, list[Reply]], scores: dict[str,
 
 def highest_losses(losses: Mapping[str, Sequence[Any]], held_out: Mapping[str, Any], tokenizer: Any) -> list[Any]:
     """`losses` has trainer.example_losses() of each source."""
-    means = (
-        (loss.loss_sum / loss.labelled, source, index)
-        for source, found in losses.items()
-        for index, loss in enumerate(found)
-        if loss.labelled
-    )
+    means = ((mean, source, at) for source, found in losses.items() for at, mean in enumerate(row_losses(found)))
     return [
         {"source": source, "loss": mean, "spans": [asdict(span) for span in spans(held_out[source][index], tokenizer)]}
         for mean, source, index in heapq.nlargest(WORST, means)

@@ -1,7 +1,7 @@
 """Whether training helped, in plain words. `scores` are what `answers.results` gives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 ENOUGH_ROWS = 30  # to say that there is no clear change
@@ -20,6 +20,11 @@ def change(before: Sequence[float | None], after: Sequence[float | None]) -> int
     steps = [new - old for old, new in zip(before, after, strict=True) if old is not None and new is not None]
     excess = abs(sum(steps)) - max(map(abs, steps), default=0)
     return int(math.copysign(1, sum(steps))) if excess > 1.96 * math.hypot(*steps) else 0
+
+
+def row_losses(losses: Iterable[Any]) -> list[float]:
+    """The mean of each ExampleLoss."""
+    return [each.loss_sum / (each.labelled or 1) for each in losses]
 
 
 def judge(scores: dict[str, Any], losses_before: list[float], losses_after: list[float]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from hf_ext.answers.sample import affordable, budget_of, openings
 from hf_ext.data.prepare import PreparedData
 from hf_ext.outputs.folder import write_json
 from hf_ext.report.samples import highest_losses, never_fatal_on_any_rank, shown_answers
-from hf_ext.report.verdict import judge, overfitting
+from hf_ext.report.verdict import judge, overfitting, row_losses
 from hf_ext.system.errors import RunError
 from hf_ext.system.ranks import from_rank_zero, gather, in_lockstep, together
 
@@ -92,7 +92,7 @@ class Scoring(TrainerCallback):
         return {key: value for key, value in metrics.items() if value is not None}
 
     def _row_losses(self) -> list[float]:
-        losses = [each.loss_sum / (each.labelled or 1) for own in self.trainer.losses.values() for each in own]
+        losses = row_losses(each for own in self.trainer.losses.values() for each in own)
         return losses[:: -(-len(losses) // MOST_ROWS)]
 
     def _replies(self, step: int | None = None) -> list[Reply]:
