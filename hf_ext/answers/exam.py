@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from hf_ext.answers.generate import generate
 from hf_ext.answers.scorers import SCORERS, choose_scorer
+from hf_ext.data.conversation import final_answer
 from hf_ext.data.prepare import PreparedData
-from hf_ext.data.questions import Question, final_answer
+from hf_ext.data.questions import Question
 from hf_ext.system.errors import UserError
 
 Scorer = str | Callable[..., Any]  # one of SCORERS, or a function like TRL's rewards

@@ -1,6 +1,5 @@
 """A finished run's answers to a list of questions."""
 
-import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from tqdm.auto import tqdm
 
 from hf_ext.answers.generate import Answer, generate
 from hf_ext.answers.prompts import Prompter
+from hf_ext.data.conversation import REASONING_END
 from hf_ext.data.read.in_memory import plain_rows
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
@@ -65,7 +65,8 @@ def answer_all(
 
 def text_of(answer: Answer, tokenizer: Any) -> str:
     """Without the empty reasoning that some templates train before a plain answer."""
-    return re.sub(r"\A\s*<think>\s*</think>\s*", "", tokenizer.decode(answer.ids, skip_special_tokens=True))
+    thought, *rest = REASONING_END.split(text := tokenizer.decode(answer.ids, skip_special_tokens=True), 1)
+    return rest[0].lstrip() if rest and thought.strip() == "<think>" else text
 
 
 def require_room(ids: list[int], context: int) -> None:

@@ -16,7 +16,7 @@ from hf_ext.answers.predict import answer_all, require_room, text_of
 from hf_ext.answers.prompts import Prompter
 from hf_ext.data.cache import cache_root
 from hf_ext.data.cells import plain
-from hf_ext.data.questions import final_answer
+from hf_ext.data.conversation import final_answer
 from hf_ext.data.read.row import Row
 from hf_ext.data.read.sources import find_files
 from hf_ext.model.pretrained import context_length

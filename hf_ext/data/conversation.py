@@ -18,6 +18,7 @@ ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 MEDIA = re.compile(r"(^|_)(image|img|picture|photo|audio|sound|video)s?(_(url|path|file|filename|bytes)s?)?$")
+REASONING_END = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 _RENAMED = {"from": "role", "value": "content", "thinking": "reasoning_content", "reasoning": "reasoning_content"}
 _STAND_INS = {"speaker": "role", "author": "role", "parts": "content", "text": "content"}
 # Each key that says whether an answer is trained, with the value that says yes.
@@ -84,6 +85,11 @@ def thinking_aloud(message: Message) -> Message:
     if thought := message.get("reasoning_content", "").strip():
         rest["content"] = f"<think>\n{thought}\n</think>\n\n{message.get('content', '')}"
     return rest
+
+
+def final_answer(text: str) -> str:
+    """What follows the reasoning. Reasoning that never ends leaves nothing."""
+    return REASONING_END.split(text)[-1].partition("<think>")[0].strip()
 
 
 def respell_calls(messages: list[Message], new_ids: bool, as_text: bool) -> list[Message]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from hf_ext.data.conversation import Conversation, Message, UnknownKey, thinking_aloud
+from hf_ext.data.conversation import Conversation, Message, UnknownKey, final_answer, thinking_aloud
 from hf_ext.data.read.row import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
 from hf_ext.data.spans import Rendered, Renderer, Tools
@@ -140,12 +140,13 @@ class Encoder:
         if not last or last.stop > self.max_length or conversation.answers[-1] in conversation.stretches:
             last = slice(0, 0)
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"] or [len(messages)]
+        plain = [m | {"content": final_answer(m.get("content", ""))} for m in messages[answers[-1] :][:1]]
         return {
             "stops": rendered.stops,
             "reasoning_removed": rendered.reasoning_removed,
             "prompt_key": self._content_key(messages[: answers[0]]),
             "context_key": self._content_key(messages[: answers[-1]]) if len(answers) > 1 else 0,
-            "answer_key": self._content_key(list(map(_without_reasoning, messages[answers[-1] :][:1]))),
+            "answer_key": self._content_key(plain),
             "opening": (messages[0]["content"] if messages[0]["role"] == "system" else "", rendered.variables),
             "asked": last.start,
             "answered": last.stop,
@@ -198,10 +199,6 @@ class Encoder:
 
 def _key(content: bytes) -> int:
     return xxhash.xxh3_64_intdigest(content) or 1
-
-
-def _without_reasoning(message: Message) -> Message:
-    return {**message, "content": message.get("content", "").rpartition("</think>")[2]}
 
 
 def _mark(item: Conversation | Tokenized | str) -> int:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from hf_ext.data import mix
+from hf_ext.data.conversation import final_answer
 from hf_ext.data.selection import Selection
 from hf_ext.data.split import ROWS_FOR_EACH_LABEL
 from hf_ext.data.templates import input_separator
 
 MOST_LABELS = 300
 LABEL = re.compile(r"[^\n{}]{1,100}")
-_REASONING_END = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,6 @@ class Question:
     reference: str  # as the template writes it, with any reasoning, and without the end of the turn
     length: int  # of the reference, in tokens
     row: dict[str, Any] | None = None  # its columns, with `prompt` as TRL would give it
-
-
-def final_answer(text: str) -> str:
-    """What follows the reasoning. Reasoning that never ends leaves nothing."""
-    return _REASONING_END.split(text)[-1].partition("<think>")[0].strip()
 
 
 @dataclass(frozen=True)
