@@ -1,4 +1,4 @@
-"""A tiny model of each family that people tune, in the class and with the nesting of configs that it is published in."""
+"""A tiny model of each family that people tune, in its published class and nesting of configs."""
 
 import copy
 from importlib.util import find_spec
@@ -6,6 +6,8 @@ from importlib.util import find_spec
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from hf_ext.step.parts import decoder_layers
+from tests.parity import with_lora
 from tests.tiny import SHAPE, VOCAB
 
 # Windows and chunks are shorter than the tests' examples, and no multiplier is 1.
@@ -24,7 +26,7 @@ DELTA = {
 }
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
 QWEN35 = DELTA | {"rope_parameters": MROPE}
-QWEN4 = QWEN35 | {"hc_lowrank": 16, "indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 32}
+QWEN4 = QWEN35 | {"hc_lowrank": 16, "indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 32}
 NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
 PER_LAYER = {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 16, "final_logit_softcapping": 2.0}
@@ -126,3 +128,14 @@ def family(name, seed=0, **changes):
     if not wrapper:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **text))
     return AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, text_config=text, **wrapper[0]))
+
+
+def adapted(model):
+    """With LoRA on the text layers' linear layers and experts. Both of its matrices start away from zero."""
+    layers = {module for layer in decoder_layers(model) for module in layer.modules()}
+    inside = {name: module for name, module in model.named_modules() if module in layers}
+    passed_over = ("router", "coefs", "mamba.out_proj", "mixer.out_proj")
+    linear = [n for n, m in inside.items() if isinstance(m, torch.nn.Linear) and not n.endswith(passed_over)]
+    stacks = [f"{n}.{key}" for n in inside if n.endswith("experts") for key in ("gate_up_proj", "up_proj", "down_proj")]
+    stacks = [name for name in stacks if name in dict(model.named_parameters())]
+    return with_lora(model, target_modules=linear, target_parameters=stacks, rank_pattern=dict.fromkeys(stacks, 3))

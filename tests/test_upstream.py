@@ -14,6 +14,7 @@ import transformers
 import trl
 
 import hf_ext
+from tests.families import family
 from tests.parity import train
 from tests.tiny import tiny_model
 
@@ -26,8 +27,10 @@ PRIVATE = {
         _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
         config._experts_implementation_internal _has_unfinished_sequences _update_model_kwargs_for_generation
-        generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats""",
-    "torch": """_dynamo.mark_dynamic _inductor Tensor._base _softmax_backward_data ops.aten._flash_attention_forward
+        generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats
+        _can_set_attn_implementation""",
+    "torch": """utils._pytree.tree_leaves
+        _dynamo.mark_dynamic _inductor Tensor._base _softmax_backward_data ops.aten._flash_attention_forward
         ops.aten._flash_attention_backward ops.aten._scaled_dot_product_cudnn_attention
         ops.aten._scaled_dot_product_cudnn_attention_backward ops.mkldnn._linear_pointwise
         ops.mkldnn._reorder_linear_weight ops.mkldnn._is_mkldnn_bf16_supported
@@ -71,6 +74,7 @@ def test_private_names_that_are_no_attributes_still_exist():
     assert hasattr(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref")
     assert hasattr(async_compile, "shutdown_compile_workers")
     assert "_activate_lora" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper.forward)
+    assert {"_apply_gate", "_is_expert_parallel"} <= {*dir(family("Qwen3-MoE").model.layers[0].mlp.experts)}
     assert "_original_forward" in inspect.getsource(accelerate.Accelerator.prepare_model)
     assert "original_nested" in inspect.getsource(_convert_weight_packed_for_cpu_inverse)
     assert "self._mp_policy.cast_forward_inputs" in inspect.getsource(FSDPState)

@@ -2,12 +2,11 @@
 
 import io
 import math
-from contextlib import nullcontext, redirect_stderr, suppress
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from hf_ext.commands.findings import Memory
 from hf_ext.engines.config_file import read_object
@@ -16,16 +15,13 @@ from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.start import training_arguments
-from hf_ext.step.layers import attention
 from hf_ext.step.layers.lora import is_plain_lora
 from hf_ext.step.memory.budget import MB, budget_bytes
 from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.state import Engine
-from hf_ext.step.parts import Parts, causal_lm, find_parts
+from hf_ext.step.parts import causal_lm, find_parts
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.rows.plan import Plan
-from hf_ext.step.setbacks import on_trial
-from hf_ext.system.attributes import replaced
 from hf_ext.trainer.workload import build_workload, check_arguments, describe_engine
 
 ASSUMED_GPU_MB = 80_000
@@ -106,37 +102,10 @@ class Machine:
         """What shows without weights. The run's probe may find more."""
         try:
             check_arguments(self.args, self.processes, "cuda" if work.gpu else self.args.device.type, {})
-            parts = find_parts(model)
-            _check_attention(parts)
-            parts.check_length(work.longest)
+            find_parts(model).check_length(work.longest)
         except Unsupported as error:
             return str(error)
         return None
-
-
-class _Attends(Exception):
-    pass
-
-
-class _UntilAttention(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.hf_ext.attend.default:
-            raise _Attends
-        return func(*args, **(kwargs or {}))
-
-
-def _check_attention(parts: Parts) -> None:
-    """Run the model up to its first attention, which refuses what it does not know."""
-
-    def passed_by(*_: Any) -> None:
-        raise Unsupported("not every layer's attention goes through AttentionInterface")
-
-    ids = torch.zeros(1, 8, dtype=torch.int64, device="meta")
-    flat = replaced((parts.config, "_attn_implementation_internal", attention.NAME))
-    watched = parts.layers[0].register_forward_hook(passed_by)
-    # A RuntimeError is from a model that reads values, which the meta device lacks.
-    with on_trial(), suppress(_Attends, RuntimeError), flat, watched, torch.no_grad(), _UntilAttention():
-        parts.causal.base_model(input_ids=ids, position_ids=ids, attention_mask=ids + 1, use_cache=False)
 
 
 def _likely_dtype(recipe: Recipe, settings: dict[str, Any], native: list[torch.dtype]) -> torch.dtype:

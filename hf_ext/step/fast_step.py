@@ -1,6 +1,7 @@
 """Supervised training and evaluation, as functions of the labels' log-probabilities in planned micro-batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
+from hf_ext.step.balance import Balance
 from hf_ext.step.head import Request
-from hf_ext.step.rows.examples import Example
-from hf_ext.step.rows.plan import plan_step, row_tokens
+from hf_ext.step.rows.examples import IGNORE, Example
+from hf_ext.step.rows.plan import plan_groups, plan_step, row_tokens
 from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 from hf_ext.system.ranks import gather
@@ -28,22 +30,39 @@ def mean_loss(losses: Sequence[ExampleLoss]) -> float:
 
 
 def train_step(
-    model: StockModel, wrapped: nn.Module, accelerator: Accelerator, examples: Sequence[Example], request: Request
+    model: StockModel,
+    wrapped: nn.Module,
+    accelerator: Accelerator,
+    examples: Sequence[Example],
+    request: Request,
+    balance: Balance | None = None,
 ) -> Tensor:
-    """Accumulate the gradient of the mean loss of `examples`, which all ranks pass alike. Returns this rank's sums."""
-    # Engines average the ranks' gradients.
-    weight = accelerator.num_processes / max(1, sum(example.labelled for example in examples))
+    """Accumulate the gradient of the mean loss of `examples`, which all ranks pass alike.
+
+    Returns this rank's sums: of the log-probabilities, of each statistic, and of its share of the balancing loss.
+    """
+    rank, ranks, request = accelerator.process_index, accelerator.num_processes, replace(request, routing=bool(balance))
+    labels = max(1, sum(example.labelled for example in examples))
     # DeepSpeed would divide by its own count of micro-batches.
     deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
     options = {"scale_wrt_gas": False} if deepspeed else {}
-    totals = torch.zeros(1 + len(request.statistics), device=model.device)
-    for mine, layout, last in micro_batches(model, examples, accelerator.process_index, accelerator.num_processes):
+    totals = torch.zeros(2 + len(request.statistics), device=model.device)
+    batches, whole = [*micro_batches(model, examples, rank, ranks, balance.groups if balance else None)], None
+    if balance and any(gather(any(balance.is_cut([*mine]) for mine, *_ in batches), ranks)):
+        # The gradient needs the whole group's choices, so a pass without gradients counts them first.
+        unlabelled = [Example(e.ids, np.full_like(e.labels, IGNORE)) for e in examples]
+        whole = torch.from_numpy(example_sums(model, unlabelled, (), rank, ranks, True)[:, 1:]).to(totals)
+    for mine, layout, last in batches:
         # DeepSpeed steps its optimizer inside the backward pass that is marked as the last.
         accelerator.sync_gradients = last
         with model.run([*mine.values()], request, wrapped, **layout) as scores:
-            total = scores["log_probs"].sum()
-            accelerator.backward((contagious(total) if deepspeed else total) * -weight, **options)
-        totals += torch.stack([values.detach().sum() for values in scores.values()])
+            loss = scores["log_probs"].sum() * (-ranks / labels)  # Engines average the ranks' gradients.
+            if balance:
+                share = balance.share(scores.pop("routing"), [*mine], whole)
+                loss = loss + share * (balance.weight * ranks)
+                totals[-1] += share.detach()
+            accelerator.backward(contagious(loss) if deepspeed else loss, **options)
+        totals[:-1] += torch.stack([values.detach().sum() for values in scores.values()])
     return totals
 
 
@@ -78,17 +97,25 @@ class _Zero(torch.autograd.Function):
 
 @torch.no_grad()
 def example_sums(
-    model: StockModel, examples: Sequence[Example], statistics: tuple[str, ...], rank: int = 0, ranks: int = 1
+    model: StockModel,
+    examples: Sequence[Example],
+    statistics: tuple[str, ...],
+    rank: int = 0,
+    ranks: int = 1,
+    routing: bool = False,
 ) -> np.ndarray:
-    """[examples, 1 + statistics]: each one's sum of log-probabilities, and of each statistic. All ranks get all."""
-    model, indices, tables = model.taking(examples), list[int](), []
-    for mine, layout, _ in micro_batches(model, examples, rank, ranks):
-        with model.run([*mine.values()], Request(statistics), **layout) as scores:
+    """For each example: its sum of log-probabilities, of each statistic, and any `routing_sums`. All ranks get all."""
+    model, indices, tables, routes = model.taking(examples), list[int](), [], []
+    for mine, layout, _ in micro_batches(model, examples, rank, ranks, np.arange(len(examples)) if routing else None):
+        with model.run([*mine.values()], Request(statistics, routing=routing), **layout) as scores:
             indices += mine
+            routes += [scores.pop("routing")] if routing else []
             tables.append(torch.stack([*scores.values()], 1).to(model.device))
-    sums = np.zeros((len(examples), 1 + len(statistics)))
+    sums = np.zeros((len(examples), 1 + len(statistics) + (routes[0].shape[1] if routing else 0)))
     owners = np.repeat(np.array(indices, int), [examples[index].labelled for index in indices])
-    np.add.at(sums, owners, torch.cat(tables).cpu().double().numpy())
+    np.add.at(sums[:, : 1 + len(statistics)], owners, torch.cat(tables).cpu().double().numpy())
+    if routing:
+        sums[indices, 1 + len(statistics) :] = torch.cat(routes).cpu().numpy()
     return np.sum(gather(sums, ranks), 0)
 
 
@@ -100,14 +127,20 @@ def example_losses(model: StockModel, rows: Iterable[Any], rank: int = 0, ranks:
 
 
 def micro_batches(
-    model: StockModel, examples: Sequence[Example], rank: int, ranks: int
+    model: StockModel, examples: Sequence[Example], rank: int, ranks: int, groups: np.ndarray | None = None
 ) -> Iterator[tuple[dict[int, Example], dict[str, Any], bool]]:
-    """For each of this rank's: its examples by their indices, the layout to `run` them in, and whether it is last."""
+    """For each of this rank's: its examples by their indices, the layout to `run` them in, and whether it is last.
+
+    With the `groups` of a balancing loss, every token counts, and groups stay whole where they can.
+    """
     whole = any(gather(model.needs_whole_examples(), ranks))
-    share = model.plan.share_prefixes and not whole
-    used = [(index, e if whole else e.trimmed()) for index, e in enumerate(examples) if e.labelled]
+    used = [*enumerate(examples)]
+    if groups is None:
+        used = [(index, e if whole else e.trimmed()) for index, e in used if e.labelled]
     rows = [example.ids for _, example in used]
-    dealt = plan_step(rows, model.plan.token_budget, ranks, share)
+    longest = max(map(len, rows), default=0)
+    budget, share = model.plan.token_budget, model.shares_prefixes(longest) and not whole
+    dealt = plan_step(rows, budget, ranks, share) if groups is None else plan_groups(rows, groups, budget, ranks, share)
     for number, parts in enumerate(zip(*dealt, strict=True), 1):
-        layout = {"share": share, "largest": max(row_tokens(rows, part, share) for part in parts)}
+        layout = {"share": share, "longest": longest, "largest": max(row_tokens(rows, part, share) for part in parts)}
         yield dict(used[i] for i in parts[rank]), layout, number == len(dealt[0])

@@ -13,14 +13,19 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from hf_ext.step.balance import routing_sums
 from hf_ext.step.compiling import compiled, vary
 from hf_ext.step.head import Head, Request, Scores, head_scores
 from hf_ext.step.hooks import Hooks, find_hooks
 from hf_ext.step.layers import attention
+from hf_ext.step.layers.experts import find_experts
 from hf_ext.step.layers.lora import FusedLora
+from hf_ext.step.layers.mixers import Mixers
+from hf_ext.step.layers.running import Row, running
 from hf_ext.step.parts import find_head, find_parts
 from hf_ext.step.rows.examples import Example, Unsupported
 from hf_ext.step.rows.microbatch import TILE, flatten
@@ -35,6 +40,7 @@ class FlatModel(StockModel):
         self.parts = find_parts(model)
         self.dtype = autocast_dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
         self.lora, self.plan = FusedLora(model), Plan()
+        self.mixers, self.experts = Mixers(self.parts, device), find_experts(model)
         self._hooks_as_of = -1
         self._adapted = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         self._state = self._read_state()
@@ -70,11 +76,15 @@ class FlatModel(StockModel):
         plan, shrink = self.plan, 4 // self.dtype.itemsize
         sizes: Any = {"token_budget": plan.token_budget // shrink, "head_rows": plan.head_rows // shrink}
         fused = plan.fused_lora and shrink == 1 and not unfused
-        return replaced((self, "plan", replace(plan, fused_lora=fused, compile=False, **sizes)))
+        plan = replace(plan, fused_lora=fused, grouped_experts=plan.grouped_experts and not unfused, compile=False)
+        return replaced((self, "plan", replace(plan, **sizes)))
 
     def taking(self, examples: Sequence[Example]) -> StockModel:
         fits = all(len(example.ids) <= self.parts.longest for example in examples)
         return self if fits else StockModel(self.model, self.device, self.autocast_dtype)
+
+    def shares_prefixes(self, longest: int) -> bool:
+        return self.plan.share_prefixes and not self.mixers.selects(longest)
 
     def needs_whole_examples(self) -> bool:
         return self.model.training and self.hooks().inside
@@ -83,20 +93,31 @@ class FlatModel(StockModel):
     def run(
         self, examples: Sequence[Example], request: Request, wrapped: nn.Module | None = None, **layout: Any
     ) -> Iterator[Scores]:
-        """In the `layout`, `share` overrules the plan on prefixes, and `largest` is the most tokens that any rank has.
-
-        ZeRO-3 gathers a checkpointed layer's weights once more, so all ranks must checkpoint the same layers.
+        """In the `layout`, `share` overrules the plan on prefixes. `largest` is the most tokens that any rank has, and
+        `longest` any rank's longest example: under ZeRO-3 all ranks must call, and checkpoint, the same modules.
         """
         plan, parts, training = self.plan, self.parts, torch.is_grad_enabled()
-        batch = flatten(examples, self.device, layout.get("share", plan.share_prefixes))
+        selecting = self.mixers.selects(max([layout.get("longest", 0), *(len(e.ids) for e in examples)]))
+        batch = flatten(examples, self.device, layout.get("share", plan.share_prefixes) and not selecting)
         tokens = batch.input_ids.shape[1]
-        compiling = plan.compile and training  # Compiling again for evaluation would take longer than it saves.
+        # Compiling again for evaluation would take longer than it saves.
+        compiling = plan.compile and training and not selecting
         head, weights = find_head(parts.causal)
 
         def model_forward(**inputs: Tensor) -> Scores:
+            options = self.mixers.model_inputs(batch, selecting)
+            options |= (
+                {"output_router_logits": request.routing} if hasattr(parts.config, "output_router_logits") else {}
+            )
             with self.autocast():
-                hidden = parts.causal.base_model(**inputs, use_cache=False)[0]
-                return parts.causal.get_output_embeddings()(hidden[0].index_select(0, batch.sources))
+                output = parts.backbone(**inputs, **options, use_cache=False)
+                scores = parts.causal.get_output_embeddings()(output[0][0].index_select(0, batch.sources))
+            if request.routing:
+                if not output.get("router_logits"):
+                    raise Unsupported("the model gives no router logits for its balancing loss")
+                paths = batch.layout.paths[: len(examples)]
+                scores["routing"] = routing_sums(output.router_logits, parts.config.num_experts_per_tok, paths)
+            return scores
 
         def head_forward(hidden: Tensor) -> Scores:
             weight, bias = weights()
@@ -114,12 +135,17 @@ class FlatModel(StockModel):
                 vary(keys, 0, plan.token_budget)
         changes: list[tuple[Any, str, Any]] = [(parts.config, "_attn_implementation_internal", attention.NAME)]
         largest = max(tokens, -(-layout.get("largest", 0) // TILE) * TILE)
-        for layer, saving in zip(parts.layers, self._checkpointing(largest), strict=True):
-            forwards[layer] = partial(self._layer, layer, compiling, saving)
+        if plan.grouped_experts:
+            changes += [change for experts in self.experts for change in experts.changes]
+        call = partial(self._compiled_layer, tokens) if compiling else _call
+        swaps = self.mixers.changes(selecting)
+        for layer, kind, saving in zip(parts.layers, parts.kinds, self._checkpointing(largest), strict=True):
+            forward = partial(_swapped, swaps, call, layer, **self.mixers.layer_inputs(layer, kind, batch))
+            forwards[layer] = partial(_layer, forward, compiling, saving)
             changes.append((layer, "gradient_checkpointing", False))
         changes += [(module, "forward", forward) for module, forward in forwards.items()]
         keep = plan.keep_attention and training and tokens <= plan.worst_tokens
-        with replaced(*changes), attention.attending(batch.layout, self.device, keep):
+        with replaced(*changes), running(Row(batch.layout, self.device, keep)):
             outer = self.model if wrapped is None else wrapped
             yield outer(input_ids=batch.input_ids, position_ids=batch.position_ids)
 
@@ -131,22 +157,29 @@ class FlatModel(StockModel):
         count = self.plan.layers_to_checkpoint(len(layers), tokens)
         return [index < count and partial(checkpoint, use_reentrant=False) for index in range(len(layers))]
 
-    def _layer(self, layer: nn.Module, compiling: bool, saving: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        forward = partial(self._compiled_layer if compiling else _call, layer, **kwargs)
-        if not (torch.is_grad_enabled() and (saving or compiling)):
-            return forward(hidden, *args)
-        if not hidden.requires_grad:
-            # Reentrant checkpointing needs this, and with it the first layer compiles to the same graph as the rest.
-            hidden = hidden.detach().requires_grad_()
-        return saving(forward, hidden, *args) if saving else forward(hidden, *args)
-
-    def _compiled_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        tokens = args[0].shape[1]
-        for value in (*args, *kwargs.values()):
-            for tensor in value if isinstance(value, tuple) else (value,):
-                if torch.is_tensor(tensor) and tensor.ndim > 1 and tensor.shape[1] == tokens:
-                    vary(tensor, 1, self.plan.token_budget)
+    def _compiled_layer(self, tokens: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
+            # The tokens follow a batch of one, but for keys that an earlier layer has left, which have heads between.
+            for dim in range(1, tensor.ndim):
+                if tensor.shape[dim] == tokens and 1 in tensor.shape[max(0, dim - 2) : dim]:
+                    vary(tensor, dim, self.plan.token_budget)
+                    break
         return _compiled_call()(layer, *args, **kwargs)
+
+
+def _layer(forward: Callable[..., Any], compiling: bool, saving: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    forward = partial(forward, **kwargs)
+    if not (torch.is_grad_enabled() and (saving or compiling)):
+        return forward(hidden, *args)
+    if not hidden.requires_grad:
+        # Reentrant checkpointing needs this, and with it the first layer compiles to the same graph as the rest.
+        hidden = hidden.detach().requires_grad_()
+    return saving(forward, hidden, *args) if saving else forward(hidden, *args)
+
+
+def _swapped(swaps: list[Any], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with replaced(*swaps):
+        return call(*args, **kwargs)
 
 
 def _call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ class Request:
     statistics: tuple[str, ...] = ()  # by TRL's names: entropy, is_top1, mean_logits, log_sum_sq_probs
     temperature: float = 1.0
     summed: bool = False  # "log_probs" is [1], their sum
+    routing: bool = False  # also "routing": the `routing_sums` of the examples, all of whose tokens count
 
 
 @dataclass(frozen=True)

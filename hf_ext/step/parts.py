@@ -14,12 +14,31 @@ from transformers.models.auto import modeling_auto as auto
 from hf_ext.step.hooks import is_from_libraries
 from hf_ext.step.rows.examples import Unsupported
 
+#: For each kind of layer that a flat row serves: what it must call, besides a convolution for each of its Conv1d.
+MIXING: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["attention", "full_attention", "chunked_attention", "indexed_attention"], ("attention",)),
+    "sliding_attention": ("attention",),
+    "linear_attention": ("scan",),
+    "hybrid": ("attention", "scan"),
+    **dict.fromkeys(["conv", "mlp", "moe"], ()),
+}
+# Config keys whose value, to this power, multiplies the logits.
+_LOGIT_SCALES = {
+    "logit_scale": 1,
+    "output_multiplier": 1,
+    "lm_head_multiplier": 1,
+    "logits_scaling": -1,
+    "logits_mup_width_multiplier": -1,
+}
+
 
 @dataclass(frozen=True)
 class Parts:
     causal: Any  # the model inside any PEFT wrapper
+    backbone: Any  # all of it but the head
     config: Any  # of the text decoder
     layers: list[nn.Module]
+    kinds: list[str]  # of those layers
     logit_scale: float
     logit_softcap: float
     longest: float  # past this, RoPE's frequencies depend on the longest example in the row
@@ -73,22 +92,24 @@ def find_parts(model: nn.Module) -> Parts:
         or causal.loss_function is not ForCausalLMLoss
     ):
         raise Unsupported("the model has a custom forward pass or loss")
-    if getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 1):
-        raise Unsupported("the router's auxiliary loss depends on how a step is cut")
-    if kinds := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        raise Unsupported(f"the model's {min(kinds)} layers would mix the examples of a row")
     if getattr(config, "alibi", False):
         raise Unsupported("ALiBi ignores position_ids")
-    if any(isinstance(module, nn.Conv1d) for module in causal.get_decoder().modules()):
-        raise Unsupported("the model's convolutions would mix the examples of a row")
     if len(set((getattr(causal, "hf_device_map", None) or {}).values())) > 1:
         raise Unsupported("the model is spread over several devices")
-    if not (layers := decoder_layers(model)) or causal.base_model is causal:
+    layers = decoder_layers(model)
+    owners = [m for m in causal.modules() if isinstance(m, PreTrainedModel) and layers and layers[0] in m.modules()]
+    if len(owners) < 2:
         raise Unsupported("the model's decoder layers were not found")
+    if not owners[-1]._can_set_attn_implementation():
+        raise Unsupported("not every layer's attention goes through AttentionInterface")
+    backbone = owners[-1] if causal.base_model is causal else causal.base_model
+    kinds = list(getattr(config, "layer_types", None) or ["attention"] * len(layers))[: len(layers)]
+    if unknown := set(kinds) - MIXING.keys():
+        raise Unsupported(f"the model's {min(unknown)} layers would mix the examples of a row")
     find_head(causal)
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    scale = math.prod((getattr(config, key, None) or 1.0) ** power for key, power in _LOGIT_SCALES.items())
     softcap = getattr(config, "final_logit_softcapping", None) or 0.0
-    return Parts(causal, config, layers, scale, softcap, _rope_limit(config))
+    return Parts(causal, backbone, config, layers, kinds, scale, softcap, _rope_limit(config))
 
 
 def _rope_limit(config: Any) -> float:

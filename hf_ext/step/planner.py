@@ -19,7 +19,12 @@ from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.ranks import gather, in_lockstep, together
 
-_TECHNIQUES = {"fused_lora": "Fused LoRA", "share_prefixes": "Prefix sharing", "compile": "Compiling"}
+_TECHNIQUES = {
+    "fused_lora": "Fused LoRA",
+    "grouped_experts": "Grouping the experts",
+    "share_prefixes": "Prefix sharing",
+    "compile": "Compiling",
+}
 
 
 def compiling_repays(tokens: float, parameters: int, steps: int, gpu: bool) -> bool:
@@ -45,6 +50,7 @@ class Planner:
         """
         strict &= training
         wanted = self.work.techniques(bool(self.flat.lora.layers), saved.compile if saved else compile)
+        wanted = replace(wanted, grouped_experts=bool(self.flat.experts))
         # What a rank can fuse depends on its hooks, and what it has saved on its disk. Rank 0's word holds for all.
         wanted, saved = self.gather((wanted, saved))[0]
         causal = self.flat.parts.causal
@@ -93,7 +99,8 @@ class Planner:
         return replace(plan, budget_MB=before.budget_MB)
 
     def _accepted(self, probe: Probe, wanted: Plan) -> Plan:
-        plan = replace(wanted, fused_lora=False, pack_weights=False, share_prefixes=False, compile=False)
+        off: dict[str, Any] = dict.fromkeys(_TECHNIQUES, False)
+        plan = replace(wanted, pack_weights=False, **off)
         if objection := self._objection(probe, plan):
             raise Unsupported(objection)
         for technique, name in _TECHNIQUES.items():

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_ext.step.balance import Balance, own_coefficient
 from hf_ext.step.exact import in_fp32
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.head import Request
-from hf_ext.step.layers.attention import windows_so_far
-from hf_ext.step.parts import find_head
+from hf_ext.step.layers.running import current_row
+from hf_ext.step.parts import MIXING, find_head
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported
 from hf_ext.step.rows.microbatch import padded
 from hf_ext.step.rows.plan import MIN_PREFIX, Plan
@@ -34,6 +36,7 @@ class Probe:
     def __init__(self, flat: FlatModel, request: Request, gradients: bool) -> None:
         """Sharding engines own the backward pass, so under them `gradients` is off and the loss alone is compared."""
         self.flat, self.request, self.has_agreed = flat, replace(request, temperature=1.0), False
+        self.balance = 0.0
         self.examples = made_up_examples(flat, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
         self.examples[2].ids[: MIN_PREFIX + 2] = self.examples[1].ids[: MIN_PREFIX + 2]
         self.examples[1].labels[:5] = IGNORE
@@ -52,7 +55,8 @@ class Probe:
         flat.follow(plan)
         trial, gradients = on_trial(any_error=plan.compile), torch.set_grad_enabled(bool(self.watched))
         with gradients, trial, undisturbed(flat), flat.run(self.examples, self.request) as scores:
-            self._check_attention(windows_so_far())
+            self._check_mixing(Counter(current_row().calls))
+            self._check_balance(scores.get("routing"))
             found = self._outcome(-scores["log_probs"].sum())
         exact = flat.dtype == torch.float32 and not getattr(flat.parts.causal, "is_loaded_in_8bit", False)
         exact &= flat.device.type == "cpu" or torch.backends.cuda.matmul.fp32_precision != "tf32"
@@ -90,20 +94,34 @@ class Probe:
                 parameter.data = start
         return abs(measured - by_ours) < abs(by_theirs - by_ours) / 4
 
-    def _check_attention(self, windows: list[int]) -> None:
-        config = self.flat.parts.config
-        if len(windows) < len(self.flat.parts.layers):
+    def _check_mixing(self, calls: Counter[str]) -> None:
+        """In 16 bits, what leaks from one short example into the next could pass for rounding."""
+        parts = self.flat.parts
+        due = Counter(call for kind in parts.kinds for call in MIXING[kind])
+        due["convolution"] = sum(isinstance(m, torch.nn.Conv1d) for layer in parts.layers for m in layer.modules())
+        if calls["attention"] < due["attention"]:
             raise Unsupported("not every layer's attention goes through AttentionInterface")
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-        window = getattr(config, "sliding_window", None)
-        if window and "sliding_attention" in kinds and not any(windows):
+        if due - calls:
+            raise Unsupported("the model has recurrent or convolutional layers that would mix the examples of a row")
+        slides = not {"sliding_attention", "attention"}.isdisjoint(parts.kinds)
+        if slides and getattr(parts.config, "sliding_window", None) and not calls["window"]:
             raise Unsupported("the model applies its sliding window through a mask")
 
+    def _check_balance(self, routing: Tensor | None) -> None:
+        """Its weight is too small for a wrong term to show in the loss."""
+        if routing is not None and own_coefficient(self.flat.parts.config):
+            ours = Balance(np.zeros(len(routing), int), 1.0).share(routing.detach(), [*range(len(routing))])
+            if not abs(ours - self.balance) <= 0.05 * self.balance:
+                raise Unsupported("the router's balancing loss is not of the usual kind")
+
     def _stock_loss(self) -> Tensor:
-        """The model's own loss, which may have terms that its logits do not show."""
+        """The model's own loss, which may have terms that its logits do not show, less its balancing loss."""
         with self.flat.autocast():
             output = self.flat.model(**padded(self.examples, self.flat.device, labels=True), use_cache=False)
-        return output[0] * sum(e.labelled for e in self.examples)
+        loss = output[0]
+        if (coefficient := own_coefficient(self.flat.parts.config)) and output.get("aux_loss") is not None:
+            loss, self.balance = loss - coefficient * output.aux_loss, float(output.aux_loss.detach())
+        return loss * sum(e.labelled for e in self.examples)
 
     def _outcome(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         grads = torch.autograd.grad(loss, self.watched, materialize_grads=True) if self.watched else ()
@@ -114,7 +132,7 @@ def for_scoring(model: Any) -> StockModel:
     """Without a trainer. The plan is so small that it fits wherever training did."""
     try:
         flat = FlatModel(model, model.device)
-        Probe(flat, Request(), gradients=False).check(Plan(token_budget=512, head_rows=128))
+        Probe(flat, Request(), gradients=False).check(Plan(512, head_rows=128, grouped_experts=True))
     except Unsupported:
         return StockModel(model, model.device)
     return flat

@@ -27,6 +27,9 @@ class StockModel:
         """What can run these examples."""
         return self
 
+    def shares_prefixes(self, longest: int) -> bool:
+        return False
+
     def needs_whole_examples(self) -> bool:
         """Whether sharing a prefix, or leaving out what follows the last label, could change the result."""
         return True

@@ -9,7 +9,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_ext.step.fast_step import ExampleLoss, example_losses, example_sums
+from hf_ext.step.fast_step import ExampleLoss, example_losses
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.system.console import say
 from hf_ext.trainer.fast import FastTraining
@@ -45,20 +45,16 @@ class FastEvaluation(FastTraining):
             if overrides(self, "prediction_step"):
                 raise Unsupported("prediction_step is overridden")
             self._plan_evaluation(self.eval_dataset)
-            examples = self._read_examples(self._planner.flat, [inputs]) if self._planner else None
+            read = self._read_examples(self._planner.flat, [inputs]) if self._planner else None
         except Unsupported as error:
             if str(error) != self._evaluation_reason and not self.stock_reason:
                 say(f"Evaluating on the stock step, because {error}.")
-            self._evaluation_reason, examples = str(error), None
+            self._evaluation_reason, read = str(error), None
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         with self._in_fp32() if self._steers_a_16_bit_run() and not generates else nullcontext():
-            if examples is None:
+            if read is None:
                 return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
-            rank, ranks = self.args.process_index, self.args.world_size
-            sums = example_sums(self._passes(), examples, self._request.statistics, rank, ranks)
-        totals = torch.from_numpy(sums.sum(0)).float()
-        self._record("eval", totals / ranks, examples)
-        return (-totals[0] / sum(example.labelled for example in examples)).to(self.args.device), None, None
+            return self._batch_loss(*read), None, None
 
     def _steers_a_16_bit_run(self) -> bool:
         """Best checkpoints, early stopping and plateau schedules all go by `metric_for_best_model`."""

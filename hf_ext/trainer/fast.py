@@ -13,16 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_ext.step.fast_step import train_step
+from hf_ext.step.balance import Balance, own_coefficient
+from hf_ext.step.fast_step import example_sums, train_step
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.head import Request
+from hf_ext.step.parts import causal_lm
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported, unpack
 from hf_ext.system.ranks import gather
 from hf_ext.trainer.planned import PlannedTraining
 
 
 class FastTraining(PlannedTraining):
-    _request = Request(summed=True)
+    _statistics: tuple[str, ...] = ()
     _examples: list[Example] | None = None
     _parameter_count: int | None = None
     _step_labels = 0
@@ -31,24 +33,40 @@ class FastTraining(PlannedTraining):
         self._parameter_count = None
         return super()._prepare_for_training(*args, **kwargs)
 
-    def _read_examples(self, flat: FlatModel, batches: list[Any]) -> list[Example]:
-        """The examples of all ranks' batches. If one rank raises Unsupported, all do."""
+    @property
+    def _request(self) -> Request:  # type: ignore[override]
+        return Request(self._statistics, summed=True, routing=bool(self._router_coefficient()))
+
+    def _router_coefficient(self) -> float:
+        return own_coefficient(causal_lm(self.bare_model).config.get_text_config())
+
+    def _router_weight(self, batches: int) -> float:
+        """Of the mean of the batches' balancing losses. Trainer divides no term of a model that takes the count."""
+        return self._router_coefficient() * (batches if self.model_accepts_loss_kwargs else 1)
+
+    def _read_examples(self, flat: FlatModel, batches: list[Any]) -> tuple[list[Example], Balance | None]:
+        """The examples of all ranks' batches, and their balancing loss. If one rank raises Unsupported, all do."""
         try:
-            mine: list[Example] | str = [example for batch in batches for example in unpack(batch)]
+            mine: list[list[Example]] | str = [unpack(batch) for batch in batches]
         except Unsupported as error:
             mine = str(error)
         shares: list[Any] = gather(mine, self.args.world_size)
         if reasons := [share for share in shares if isinstance(share, str)]:
             raise Unsupported(reasons[0])
-        examples = [example for share in shares for example in share]
+        groups = [group for share in shares for group in share if group]
+        examples = [example for group in groups for example in group]
         flat.parts.check_length(max((len(example.ids) for example in examples), default=0))
-        return examples
+        if not (examples and self._router_coefficient()):
+            return examples, None
+        # A recipe's batches are not the user's choice, so its loss is that of the whole step.
+        sizes = [len(examples)] if self.token_weighted else [*map(len, groups)]
+        return examples, Balance(np.repeat(range(len(sizes)), sizes), self._router_weight(len(sizes)))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, self._examples = list(islice(epoch_iterator, num_batches)), None
         if self._planner:
             try:
-                self._examples = self._read_examples(self._planner.flat, batches)
+                self._examples, self._balance = self._read_examples(self._planner.flat, batches)
             except Unsupported as error:
                 self._use_stock_step(str(error))
         if self._examples is None:
@@ -81,12 +99,23 @@ class FastTraining(PlannedTraining):
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         self._begin_step(model)
-        examples = self._examples
-        step = partial(train_step, accelerator=self.accelerator, examples=examples, request=self._request)
+        examples, balance = self._examples, self._balance
+        step = partial(
+            train_step, accelerator=self.accelerator, examples=examples, request=self._request, balance=balance
+        )
         if (totals := self._run_step(model, step, examples)) is None:
             return self._repeat_on_stock_step(model, examples)
         self._record("train", totals, examples)
-        return totals[0] * (-self.args.world_size / max(1, sum(example.labelled for example in examples)))
+        return _mean_loss(totals, examples, balance) * self.args.world_size
+
+    def _batch_loss(self, examples: list[Example], balance: Balance | None) -> Tensor:
+        """For an evaluation. All ranks pass the same, and get the same."""
+        rank, ranks, columns = self.args.process_index, self.args.world_size, 1 + len(self._statistics)
+        sums = torch.from_numpy(example_sums(self._passes(), examples, self._statistics, rank, ranks, bool(balance)))
+        share = balance.share(sums[:, columns:].float(), [*range(len(sums))]) if balance else torch.zeros(())
+        totals = torch.cat([sums[:, :columns].sum(0).float(), share[None]])
+        self._record("eval", totals / ranks, examples)
+        return _mean_loss(totals, examples, balance).to(self.args.device)
 
     def _repeat_on_stock_step(self, model: nn.Module, examples: list[Example]) -> Tensor:
         self._examples = None
@@ -100,7 +129,7 @@ class FastTraining(PlannedTraining):
         return torch.stack(losses).sum()
 
     def _record(self, mode: str, totals: Tensor, examples: list[Example]) -> None:
-        """For subclasses that log more: this rank's sums of what `_request` asks for, and all ranks' examples."""
+        """For subclasses that log more: this rank's sums as `train_step` gives them, and all ranks' examples."""
 
     def floating_point_ops(self, inputs: Any) -> int:
         if self._examples is None:
@@ -108,6 +137,11 @@ class FastTraining(PlannedTraining):
         # Upstream counts the parameters again for every batch.
         self._parameter_count = self._parameter_count or self.model.num_parameters(exclude_embeddings=True)
         return 6 * inputs["input_ids"].numel() * self._parameter_count
+
+
+def _mean_loss(totals: Tensor, examples: list[Example], balance: Balance | None) -> Tensor:
+    loss = totals[0] / -max(1, sum(example.labelled for example in examples))
+    return loss + balance.weight * totals[-1] if balance else loss
 
 
 def _labels(batch: Any) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 import trl
 from torch import Tensor
 
-from hf_ext.step.head import Request
 from hf_ext.step.rows.examples import Example, Unsupported
 from hf_ext.trainer import Trainer
 from hf_ext.trainer.arguments import PlannerArguments
@@ -24,7 +23,7 @@ class SFTConfig(PlannerArguments, trl.SFTConfig):
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """TRL's SFTTrainer on the fast step, with the memory planner and safe checkpoints."""
 
-    _request = Request(("entropy", "is_top1"), summed=True)
+    _statistics = ("entropy", "is_top1")
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
         if isinstance(args, PlannerArguments) and not isinstance(args, trl.SFTConfig):
@@ -39,17 +38,23 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
         super()._check_settings()
         if self.args.loss_type != "nll":
             raise Unsupported(f"loss_type is {self.args.loss_type}")
-        if self.aux_loss_enabled:
-            raise Unsupported("the router's auxiliary loss depends on how a step is cut")
         if self.args.activation_offloading:
             raise Unsupported("activation_offloading is on")
 
+    def _router_coefficient(self) -> float:
+        return self.router_aux_loss_coef * self.aux_loss_enabled
+
+    def _router_weight(self, batches: int) -> float:
+        return self._router_coefficient()
+
     def _record(self, mode: str, totals: Tensor, examples: list[Example]) -> None:
         labels = max(1, sum(example.labelled for example in examples))
-        _, entropy, accuracy = self.accelerator.reduce(totals.to(self.args.device), "sum") / labels
+        _, entropy, correct, balance = self.accelerator.reduce(totals.to(self.args.device), "sum")
         # Left on the device until they are logged.
-        self._metrics[mode]["entropy"].append(entropy)
-        self._metrics[mode]["mean_token_accuracy"].append(accuracy)
+        self._metrics[mode]["entropy"].append(entropy / labels)
+        self._metrics[mode]["mean_token_accuracy"].append(correct / labels)
+        if self.aux_loss_enabled:
+            self._metrics[mode]["aux_loss"].append(balance)
         if mode == "train":
             self._total_train_tokens += sum(len(example.ids) for example in examples)
         self._metrics[mode]["num_tokens"] = [self._total_train_tokens]

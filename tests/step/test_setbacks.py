@@ -56,7 +56,7 @@ def test_an_error_from_a_users_hook_ends_training(tmp_path):
 @pytest.mark.parametrize(
     "architecture, settings, reason",
     [
-        ("mpt", {}, "AttributeError"),
+        ("mpt", {}, "AttentionInterface"),
         (
             "electra",
             {"is_decoder": True, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
@@ -103,4 +103,4 @@ def test_a_users_own_class_trains_as_under_stock_whatever_its_name(kind, name, t
 def test_a_model_that_names_no_decoder_trains_as_under_stock(tmp_path):
     model = tiny_model()
     model.base_model_prefix = "language_model"  # as Mllama's does
-    assert "not found" in assert_parity(model, tmp_path, max_steps=1).stock_reason
+    assert assert_parity(model, tmp_path, max_steps=1).plan

@@ -59,8 +59,7 @@ def test_adapter_options_match_stock(adapter, tmp_path):
 @pytest.mark.parametrize(
     "architecture, settings, reason",
     [
-        ("mixtral", {"output_router_logits": True, **EXPERTS}, "router"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, "conv"),
+        ("jamba", {"attn_layer_offset": 1, "num_experts": 1, "num_key_value_heads": 2}, "AttentionInterface|recurrent"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "AttentionInterface"),
     ],

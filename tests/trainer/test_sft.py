@@ -38,11 +38,9 @@ def test_sft_trainer_trains_and_logs_as_trl_does(changes, tmp_path):
 
 
 def test_trls_own_losses_run_on_its_step_with_its_checkpointing(tmp_path):
-    experts = {"num_local_experts": 4, "num_key_value_heads": 2}
-    for model, changes in [(tiny_model, {"loss_type": "dft"}), (lambda: tiny_model("mixtral", **experts), {})]:
-        ours, theirs = (train(library, tmp_path, model(), **changes) for library in (hf_ext, trl))
-        assert ours.plan is None and ours.model.is_activation_checkpointing
-        assert_same_steps(ours, theirs)
+    ours, theirs = (train(library, tmp_path, tiny_model(), loss_type="dft") for library in (hf_ext, trl))
+    assert ours.plan is None and ours.model.is_activation_checkpointing
+    assert_same_steps(ours, theirs)
 
 
 def test_a_dead_model_has_trls_token_accuracy(tmp_path):

@@ -18,6 +18,8 @@ class Scoring(NamedTuple):
     window: int  # 0: none
     softcap: float  # 0: none
     dropout: float
+    chunk: int = 0  # tokens see only their own stretch of this many; 0: none
+    sinks: bool = False  # The statistic must then be the log of the softmax's sum.
 
 
 class _Block(NamedTuple):
@@ -47,26 +49,28 @@ class BlockAttention:
         self.layout, self.device, self.keep = layout, device, keep
         # An operator's outputs have fixed shapes, so these wait here, under the address of that call's statistic.
         self.kept: dict[int, list[Tensor]] = {}
-        self.tables: dict[tuple[int, torch.dtype], list[_Block]] = {}
+        self.tables: dict[tuple[int, int, torch.dtype], list[_Block]] = {}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         k, v = k.transpose(0, 1), v.transpose(0, 1)
-        out, peaks = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[1], q.shape[0])
+        out, peaks = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[1], q.shape[0], dtype=torch.float32)
         state = torch.randint(2**62, (2,)) if scoring.dropout else torch.zeros(2, dtype=torch.int64)
         noise, kept = self._generator(state, scoring), []
-        for block in self._blocks(scoring.window, q.dtype):
+        for block in self._blocks(scoring, q.dtype):
             queries, keys, peak = block.grouped(q, len(k)), block.keys_of(k), peaks[:, block.queries, None]
             if q.dtype != torch.float32 and not scoring.softcap:
                 # A 16-bit matmul rounds its result, and a score of 500 would be off by 1. With the row's peak
                 # taken off inside the matmul, the scores that matter are rounded near zero.
                 peak.copy_(_scores(queries, keys, block, peak, scoring)[0].amax(-1).view_as(peak))
-            weights = _scores(queries, keys, block, peak, scoring)[0].softmax(-1).to(q.dtype)
+            scores = _scores(queries, keys, block, peak, scoring)[0]
+            weights = scores.softmax(-1).to(q.dtype)
+            if scoring.sinks:
+                peak += scores.float().logsumexp(-1).view_as(peak)
             if self.keep and not scoring.softcap:
                 kept.append(weights)
             if noise:
                 weights = weights * _dropout(weights, scoring, noise)
             block.place(out, weights @ block.keys_of(v))
-        peaks = peaks.float()
         self.kept[peaks.data_ptr()] = kept[::-1]
         return out, peaks, upload(state.numpy(), self.device)
 
@@ -74,11 +78,11 @@ class BlockAttention:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, peaks: Tensor, state: Tensor, scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor]:
         kept = self.kept.pop(peaks.data_ptr(), [])
-        k, v, peaks = k.transpose(0, 1), v.transpose(0, 1), peaks.to(q.dtype)
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
         grad_q = torch.empty_like(q)
         grad_k, grad_v = (t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
         noise = self._generator(state, scoring)
-        for block in self._blocks(scoring.window, q.dtype):
+        for block in self._blocks(scoring, q.dtype):
             queries, keys, grads = block.grouped(q, len(k)), block.keys_of(k), block.grouped(grad, len(k))
             if kept:
                 weights, capped = kept.pop(), None
@@ -89,7 +93,10 @@ class BlockAttention:
             if noise:
                 mask = _dropout(weights, scoring, noise)
                 used, grad_weights = weights * mask, grad_weights * mask
-            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            if scoring.sinks:
+                grad_scores = weights * (grad_weights - (grads * block.grouped(out, len(k))).sum(-1, keepdim=True))
+            else:
+                grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             if capped is not None:
                 grad_scores *= 1 - capped.square()
             block.add(grad_v, used.mT @ grads)
@@ -101,17 +108,17 @@ class BlockAttention:
     def _generator(self, state: Tensor, scoring: Scoring) -> torch.Generator | None:
         return torch.Generator(self.device).manual_seed(int(state[0])) if scoring.dropout else None
 
-    def _blocks(self, window: int, dtype: torch.dtype) -> list[_Block]:
-        if (window, dtype) not in self.tables:
+    def _blocks(self, scoring: Scoring, dtype: torch.dtype) -> list[_Block]:
+        size = len(self.layout.reach)
+        if (key := (scoring.window or size, scoring.chunk or size, dtype)) not in self.tables:
             # A CPU wants blocks that stay in its cache, a GPU few launches.
-            step, size = 128 if self.device.type == "cpu" else 1024, len(self.layout.reach)
-            spans = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            self.tables[window, dtype] = [self._block(span, window or size, dtype) for span in spans]
-        return self.tables[window, dtype]
+            step = 128 if self.device.type == "cpu" else 1024
+            self.tables[key] = [self._block(slice(i, min(i + step, size)), *key) for i in range(0, size, step)]
+        return self.tables[key]
 
-    def _block(self, queries: slice, window: int, dtype: torch.dtype) -> _Block:
+    def _block(self, queries: slice, window: int, chunk: int, dtype: torch.dtype) -> _Block:
         reach, positions = self.layout.reach, self.layout.positions
-        seen = ((reach > queries.start) & (positions > positions[queries].min() - window))[: queries.stop]
+        seen = ((reach > queries.start) & (positions > positions[queries].min() - min(window, chunk)))[: queries.stop]
         tiles = np.logical_or.reduceat(seen, np.arange(0, queries.stop, TILE))
         edges = np.minimum(np.flatnonzero(np.diff(tiles, prepend=False, append=False)) * TILE, queries.stop)
         runs = [slice(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]
@@ -120,6 +127,8 @@ class BlockAttention:
         hidden = (j > i[:, None]) | (i[:, None] >= reach[j].astype(np.int32))
         if window < len(reach):
             hidden |= positions[i, None] - positions[j] >= window
+        if chunk < len(reach):
+            hidden |= positions[i, None] // chunk != positions[j] // chunk
         bias = torch.zeros(hidden.shape, dtype=dtype, device=self.device)
         return _Block(queries, runs, bias.masked_fill_(upload(hidden, self.device), -torch.inf))
 
@@ -128,7 +137,7 @@ def _scores(
     queries: Tensor, keys: Tensor, block: _Block, peak: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor | None]:
     """The masked scores less `peak`; and, where they are capped, the tanh for the backward pass."""
-    offsets = (block.bias - peak).reshape(*queries.shape[:2], -1)
+    offsets = (block.bias - peak.to(queries.dtype)).reshape(*queries.shape[:2], -1)
     if not scoring.softcap:
         return offsets.baddbmm_(queries, keys.mT, alpha=scoring.scale), None
     capped = (queries @ keys.mT).float().mul_(scoring.scale / scoring.softcap).tanh_()

@@ -20,7 +20,7 @@ ROUND = 512
 
 
 class EvenAttention:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
         self.examples, self.length = len(layout.paths), len(layout.paths[0])
         alike = all(len(path) == self.length for path in layout.paths)
         self.even = alike and self.length % ROUND == 0 and self.examples * self.length == len(layout.reach)
@@ -28,7 +28,7 @@ class EvenAttention:
 
     def supports(self, q: Tensor, k: Tensor, scoring: Scoring) -> bool:
         """Given that flash attention does."""
-        plain = self.even and not scoring.window and not scoring.dropout
+        plain = self.even and not (scoring.window or scoring.dropout or scoring.sinks)
         return plain and _agrees_with_flash(q.device, q.dtype, q.shape[1], *k.shape[1:])
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +70,7 @@ def _agrees_with_flash(device: torch.device, dtype: torch.dtype, heads: int, key
         return [t.float() for t in (out, *kernel.backward(grad, q, k, v, out, sums, state, scoring))]
 
     try:
-        pairs = zip(run(EvenAttention(layout)), run(FlashAttention(layout, device)), strict=True)
+        pairs = zip(run(EvenAttention(layout, device)), run(FlashAttention(layout, device)), strict=True)
         return all((ours - flash).norm() < 0.02 * flash.norm() for ours, flash in pairs)
     except RuntimeError:  # a shape or a build that cuDNN has no kernel for
         return False

@@ -56,6 +56,10 @@ class FrozenWeight:
         return self.read(dtype) if self.dense is None else self.dense
 
 
+def held_weight(operand: Tensor) -> FrozenWeight | None:
+    return _weights[operand.data_ptr()] if operand.dtype == torch.uint8 else None
+
+
 def frozen_matmul(
     x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor], bias: Tensor | None = None
 ) -> Tensor:
@@ -70,7 +74,7 @@ def frozen_matmul(
 def _matmul(
     x: Tensor, operand: Tensor, forward: bool, width: int, low_rank: list[Tensor], bias: Tensor | None
 ) -> Tensor:
-    held = _weights[operand.data_ptr()] if operand.dtype == torch.uint8 else None
+    held = held_weight(operand)
     update = torch.mm(*low_rank) if low_rank else None
     if held and held.packed:
         return _onednn_linear(x, held.packed[forward], bias, update)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_ext.step.layers.frozen import FrozenWeight, frozen_matmul
+from hf_ext.step.layers.running import compute_dtype
 
 
 class FusedLora:
@@ -35,7 +36,7 @@ class FusedLora:
 
     def forwards(self) -> dict[nn.Module, Callable[..., Tensor]]:
         """For the layers whose adapter is on now."""
-        return {f.module: f.call for f in self.layers if _active(f.module) == [f.name]}
+        return {f.module: f.call for f in self.layers if active_adapters(f.module) == [f.name]}
 
     def draw(self, tokens: int, compiling: bool = False) -> Tensor | None:
         """New masks for a micro-batch. Returns the row keys, if masks will be made."""
@@ -56,7 +57,7 @@ class FusedLora:
             layer.frozen.hold(dtype, dequantize, pack)
 
 
-def _active(module: nn.Module) -> list[str]:
+def active_adapters(module: nn.Module) -> list[str]:
     return [] if module.disable_adapters or module.merged else module.active_adapters
 
 
@@ -64,7 +65,7 @@ def is_plain_lora(module: nn.Module) -> bool:
     """One active adapter with no variant such as DoRA, over a frozen linear layer that nobody has hooked."""
     if type(module).__module__ not in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb"):
         return False
-    if type(module).__name__ not in ("Linear", "Linear4bit") or len(_active(module)) != 1:
+    if type(module).__name__ not in ("Linear", "Linear4bit") or len(active_adapters(module)) != 1:
         return False
     name, base = module.active_adapters[0], module.base_layer
     if name not in module.lora_A or module.lora_variant:
@@ -89,8 +90,7 @@ class _Layer:
         self.call = lambda x: self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        dtype = compute_dtype(x)
         weight = self.frozen.operand(dtype)
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         down, up = self.down.weight.to(dtype), (self.up.weight * self.gain).to(dtype)

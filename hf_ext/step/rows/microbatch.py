@@ -12,6 +12,8 @@ from hf_ext.step.rows.plan import shared_length
 
 # Rows are filled up to a multiple of this, since matmul libraries build a kernel for each new shape.
 TILE = 32
+# The token that does so. The first is often the pad token, whose embedding of zeros gives Gemma 3n a gradient of NaN.
+FILLER = 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Layout:
     reach: np.ndarray  # [tokens]
     ends: np.ndarray  # [examples]: where each example's own tokens end
     paths: list[np.ndarray]  # for each example, where all its tokens lie, shared ones included
+    parents: np.ndarray  # [tokens]: the token before each in its example, or -1
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,13 @@ def flatten(examples: Sequence[Example], device: torch.device, share: bool = Fal
     targets = np.concatenate([none, *(e.targets for e in examples)])
 
     if filler := (-size % tile if size else tile):
-        ids.append(np.zeros(filler, np.int64))
+        ids.append(np.full(filler, FILLER))
         paths.append(np.arange(size, size + filler))
         size += filler
-    positions, reach = np.empty(size, np.int64), np.empty(size, np.int64)
+    positions, reach, parents = np.empty((3, size), np.int64)
     for path in paths:
-        positions[path], reach[path] = np.arange(len(path)), path[-1] + 1
-    layout = Layout(positions, reach, np.array([path[-1] + 1 for path in paths]), paths)
+        positions[path], reach[path], parents[path] = np.arange(len(path)), path[-1] + 1, np.append(-1, path[:-1])
+    layout = Layout(positions, reach, np.array([path[-1] + 1 for path in paths]), paths, parents)
     row, where, sources, targets = (upload(a, device) for a in (np.concatenate(ids), positions, sources, targets))
     return MicroBatch(row[None], where[None], sources, targets, layout)
 
@@ -64,8 +67,9 @@ def padded(examples: Sequence[Example], device: torch.device, labels: bool = Fal
     """The batch that the model's own forward pass takes."""
     columns = {"input_ids": [e.ids for e in examples], "attention_mask": [np.ones_like(e.ids) for e in examples]}
     columns |= {"labels": [e.labels for e in examples]} if labels else {}
+    filling = {"input_ids": FILLER, "labels": IGNORE}
     return {
-        name: pad_sequence([*map(torch.tensor, rows)], True, IGNORE if name == "labels" else 0).to(device)
+        name: pad_sequence([*map(torch.tensor, rows)], True, filling.get(name, 0)).to(device)
         for name, rows in columns.items()
     }
 

@@ -1,6 +1,6 @@
 """How a step is run, and how its examples are dealt to ranks and micro-batches. Nothing here needs a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ class Plan:
     pack_weights: bool = False
     keep_attention: bool = False
     fused_lora: bool = False
+    grouped_experts: bool = False
     share_prefixes: bool = False
     compile: bool = False
     estimated_MB: int = 0
@@ -40,6 +41,7 @@ class Plan:
             f"up to {self.checkpointed_layers} layers checkpointed": self.checkpointed_layers,
             "shared prefixes": self.share_prefixes,
             "fused LoRA": self.fused_lora,
+            "grouped experts": self.grouped_experts,
             "dequantized weights kept": self.keep_dequantized,
             "packed weights": self.pack_weights,
             "compiled": self.compile,
@@ -61,12 +63,28 @@ def plan_step(rows: Sequence[np.ndarray], budget: int, ranks: int = 1, share: bo
 
     Every rank gets the same number of micro-batches, some perhaps empty, because sharded engines run in lockstep.
     """
-    # In dictionary order a row's longest common prefix is the one with its neighbour.
-    order = sorted(range(len(rows)), key=lambda i: rows[i].astype(">u4").tobytes()) if share else [*range(len(rows))]
+    order = _in_order(rows, range(len(rows)), share)
     dealt = [order] if ranks == 1 else _deal(rows, order, ranks, share)
     runs = [_Run(rows, indices, share) for indices in dealt]
     count = max(1, *(len(run.fill(budget)) for run in runs))
     return [run.split(count) for run in runs]
+
+
+def plan_groups(
+    rows: Sequence[np.ndarray], groups: np.ndarray, budget: int, ranks: int = 1, share: bool = False
+) -> list[list[list[int]]]:
+    """As `plan_step`, but rows of the same group stay together, if each group fits and each rank can have one."""
+    members = [np.flatnonzero(groups == group).tolist() for group in np.unique(groups)]
+    sizes = [row_tokens(rows, _in_order(rows, part, share), share) for part in members]
+    if len(members) < ranks or max(sizes) > budget:
+        return plan_step(rows, budget, ranks, share)
+    dealt = plan_step([np.empty(size) for size in sizes], budget, ranks)
+    return [[_in_order(rows, [i for group in part for i in members[group]], share) for part in own] for own in dealt]
+
+
+def _in_order(rows: Sequence[np.ndarray], indices: Iterable[int], share: bool) -> list[int]:
+    """In dictionary order a row's longest common prefix is the one with its neighbour."""
+    return sorted(indices, key=lambda i: rows[i].astype(">u4").tobytes()) if share else [*indices]
 
 
 def row_tokens(rows: Sequence[np.ndarray], part: list[int], share: bool) -> int:

@@ -4,6 +4,7 @@ import torch
 from transformers import AttentionInterface
 
 from hf_ext.step.layers import attention
+from hf_ext.step.layers.running import Row, running
 from hf_ext.step.rows.examples import Example
 from hf_ext.step.rows.microbatch import flatten
 from tests.parity import relative_error
@@ -27,7 +28,7 @@ def case(device, dtype, rows=None):
 
 def attend(layout, inputs, grad, **options):
     inputs = [t.detach().requires_grad_() for t in inputs]
-    with attention.attending(layout, inputs[0].device):
+    with running(Row(layout, inputs[0].device)):
         out = AttentionInterface()[attention.NAME](torch.nn.Identity(), *inputs, None, **options)[0]
         return out.detach(), *torch.autograd.grad(out, inputs, grad.to(out))
 
@@ -74,6 +75,7 @@ def test_dropout_is_unbiased_and_the_backward_pass_sees_the_same_mask(device, dt
 @pytest.mark.gpu
 def test_rows_of_one_length_take_cudnns_kernel_from_hopper_on():
     layout, (q, _, v) = case("cuda", torch.bfloat16, [np.full(1024, n) for n in range(2)])
-    with attention.attending(layout, q.device) as row:
-        kernel = row.kernel(q[0].transpose(0, 1), v[0].transpose(0, 1), attention.Scoring(0.125, 0, 0.0, 0.0))
-    assert kernel is (row.even if torch.cuda.get_device_capability()[0] >= 9 else row.flash)
+    with running(Row(layout, q.device)):
+        kernel = attention.kernel(q[0].transpose(0, 1), v[0].transpose(0, 1), attention.Scoring(0.125, 0, 0.0, 0.0))
+    hopper = torch.cuda.get_device_capability()[0] >= 9
+    assert isinstance(kernel, attention.EvenAttention if hopper else attention.FlashAttention)
