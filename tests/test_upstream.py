@@ -1,5 +1,6 @@
 """The private names of our dependencies that hf_ext relies on. An upgrade that moves one fails here."""
 
+import importlib
 import inspect
 import re
 from functools import reduce
@@ -72,6 +73,9 @@ def test_private_names_that_are_no_attributes_still_exist():
 
     assert accelerate.PartialState._shared_state is not accelerate.state.AcceleratorState._shared_state
     assert hasattr(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref")
+    assert hasattr(
+        importlib.import_module("transformers.integrations.finegrained_fp8").Fp8Dequantize, "_dequantize_one"
+    )
     assert hasattr(async_compile, "shutdown_compile_workers")
     assert "_activate_lora" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper.forward)
     assert {"_apply_gate", "_is_expert_parallel"} <= {*dir(family("Qwen3-MoE").model.layers[0].mlp.experts)}

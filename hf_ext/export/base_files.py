@@ -50,7 +50,7 @@ def write_config(model: Any, origin: Origin, folder: Path, dtype: torch.dtype, t
     path = folder / "config.json"
     saved = read_json(path)
     choices, wanted = [_with_old_rope(saved), saved], as_read(saved)
-    if base and (original := _own_config(model, base)):
+    if base and (original := own_config(model, base)):
         changed = _patched(original, as_read(original), wanted)
         if "rope_parameters" not in original:
             changed = _with_old_rope(changed)
@@ -82,7 +82,7 @@ def new_stops(model: Any, base: Path | None) -> list[int]:
 
 
 def copy_processor(model: Any, base: Path | None, folder: Path) -> None:
-    if not base or not _own_config(model, base):
+    if not base or not own_config(model, base):
         return
     for name in PROCESSOR_FILES:
         if settings := read_json(base / name):
@@ -120,7 +120,7 @@ def write_settings(path: Path, settings: Json, source: Path | None = None) -> No
         path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _own_config(model: Any, base: Path) -> Json:
+def own_config(model: Any, base: Path) -> Json:
     """Empty where the model is only a part of the base, as the text model of some vision-language models is."""
     original = read_json(base / "config.json")
     kind = getattr(getattr(model, "config", None), "model_type", None)

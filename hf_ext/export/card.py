@@ -60,7 +60,7 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         tags=["hf_ext", *([] if method == "full" else [method])],
     )
     loading = usage.ON_OWN_BASE if own_base and repo else usage.ADAPTER if adapter else usage.WHOLE
-    example = [loading.format(path=repo or ".")]
+    example = [loading.format(path=repo or ".", loader=usage.loader(run.merged if merged else run.final))]
     prompting = public_prompting(settings, record)
     withheld = [f"`{key}` (`{names}`)" for key, names in prompting.pop("withheld", {}).items()]
     if record.data.get("template"):

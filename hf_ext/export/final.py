@@ -48,7 +48,7 @@ def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool, orig
                     if adapter:
                         adapter.write(draft, dict(tensors))
                     else:
-                        write_weights(model, tensors, draft)
+                        write_weights(model, tensors, draft, origin.weights if origin else None, model.dtype)
                     describe_model(model, tokenizer, draft, None if adapter else model.dtype, origin)
         finally:
             deque(tensors, maxlen=0)  # Each gather needs every rank: those that do not write, and one that has failed.

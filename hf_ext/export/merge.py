@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import get_max_memory
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.utils.integrations import dequantize_module_weight
 from safetensors import SafetensorError
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -20,6 +20,7 @@ from hf_ext.export.merge_check import MergeCheck, sample_answers
 from hf_ext.export.origin import Origin, origin_of_run
 from hf_ext.export.weights import stored_tensors, write_weights
 from hf_ext.model.pretrained import load_config
+from hf_ext.model.quantize import EXPANDED, stored_as
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.trained import (
@@ -59,6 +60,14 @@ def lock_and_merge(run: OutputFolder, base: str | None) -> Path:
         return merge(run, base)
 
 
+def require_mergeable(model: ModelArguments) -> None:
+    if (method := stored_as(load_config(model))) not in (None, "bitsandbytes", *EXPANDED):
+        raise UserError(
+            f"{model.model_name_or_path} is quantized with {method}, so no adapter can be merged into it. "
+            "Use the adapter as it is, with merge off, or train on the unquantized model."
+        )
+
+
 def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Path:
     """Write `merged/` and add `merged_eval_loss` to metrics.json. `base` overrides the recipe's `merge_base`.
 
@@ -72,12 +81,10 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
     if base not in ("dequantized", "original"):
         raise UserError(f'merge_base is "{base}". It must be "dequantized" or "original".')
     require_same_base(run)
+    require_mergeable(arguments)
     config = load_config(arguments)
-    stored_as = getattr(config, "quantization_config", {}).get("quant_method")
-    if stored_as not in (None, "bitsandbytes"):
-        raise UserError(f"{arguments.model_name_or_path} is quantized with {stored_as}. Only bitsandbytes bases merge.")
-    if stored_as or arguments.finetune_type != "qlora":  # There is only one base.
-        base = "dequantized" if stored_as else "original"
+    if stored_as(config) or arguments.finetune_type != "qlora":  # There is only one base.
+        base = "dequantized" if stored_as(config) else "original"
     unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
 
     tokenizer, origin = (
@@ -134,23 +141,23 @@ def _write(adapted: Any, tokenizer: Any, origin: Origin, folder: Path, dtype: to
         # Each gets its own update, which a shared matrix would pass to the other.
         head = head.get_base_layer() if isinstance(head, LoraLayer) else head
         head.weight = torch.nn.Parameter(head.weight.clone())
-    # PEFT would merge all layers at once, round twice, and quantize QLoRA's result again. So the linear ones, which
-    # are nearly all of the model, are taken out and merged as they are written. PEFT does the rest.
+    # PEFT would merge all layers at once, round twice, and quantize QLoRA's result again. So the linear ones and the
+    # experts, which are nearly all of the model, are taken out and merged as they are written. PEFT does the rest.
     updates = {}
-    for name, layer in list(model.named_modules()):
-        if _is_plain_linear(layer):
-            updates[layer.get_base_layer()] = layer
+    for name, layer in reversed(list(model.named_modules())):  # The wrappers of one layer's experts lie in each other.
+        if isinstance(layer, ParamWrapper) or _is_plain_linear(layer):
+            updates[layer.get_base_layer(), getattr(layer, "parameter_name", "weight")] = layer
             model.set_submodule(name, layer.get_base_layer())
     model = adapted.merge_and_unload()
     if getattr(model, "is_quantized", False) and model.hf_quantizer.pre_quantized:
         model._weight_conversions = None  # How quantized files were read cannot be reversed; the default layout serves.
     room = None if torch.cuda.is_available() else budget // SHARDS_IN_BUDGET  # On a GPU the budget is the device's.
-    write_weights(model, _merged_tensors(model, updates, dtype), folder, room)
+    write_weights(model, _merged_tensors(model, updates, dtype), folder, origin.weights, dtype, room)
     describe_model(model, tokenizer, folder, dtype, origin)
 
 
 def _is_plain_linear(layer: torch.nn.Module) -> bool:
-    if not isinstance(layer, LoraLayer) or hasattr(layer, "parameter_name") or "default" not in layer.lora_A:
+    if not isinstance(layer, LoraLayer) or "default" not in layer.lora_A:
         return False
     known_variant = layer.use_dora["default"] or "default" not in layer.lora_variant
     return isinstance(layer.lora_A["default"], torch.nn.Linear) and known_variant and not layer.lora_bias["default"]
@@ -163,12 +170,12 @@ def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> 
         module = model.get_submodule(owner)
         if attribute == "weight":
             tensor = dequantize_module_weight(module)
-            if module in updates:
-                exact = _with_update(tensor.float(), updates[module])
-                on_the_grid = torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
-                tensor = _rounded_at_random(exact, dtype, generator) if on_the_grid else exact
-            if getattr(module, "source_cls", None) is Conv1D:  # It was transposed to be quantized as a linear layer.
-                tensor = tensor.T
+        if (module, attribute) in updates:
+            exact = _with_update(tensor.float(), updates[module, attribute])
+            on_the_grid = torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+            tensor = _rounded_at_random(exact, dtype, generator) if on_the_grid else exact
+        if attribute == "weight" and getattr(module, "source_cls", None) is Conv1D:
+            tensor = tensor.T  # It was transposed to be quantized as a linear layer.
         if tensor.is_floating_point() and not any(part in name for part in model._keep_in_fp32_modules_strict or ()):
             tensor = tensor.to(dtype)
         yield name, tensor.detach().cpu()

@@ -21,18 +21,20 @@ class Origin:
     tokenizers: list[Path]  # those that the tokenizer may stem from, the earliest first
     token_ids: dict[str, Any] = field(default_factory=dict)  # the config's, before Trainer aligns them
     prompting: dict[str, Any] = field(default_factory=dict)  # as it may leave this machine
+    weights: Path | None = None  # `model`, if what the class does not load from there belongs to the result
 
 
 def origin_of_run(model: ModelArguments, settings: dict[str, Any], record: RunRecord) -> Origin:
     """A loaded model knows neither its commit nor its cache, and a run does."""
     prompting = public_prompting(settings, record)
     own, named = base_folder(model).absolute(), model.tokenizer_name_or_path
+    weights = None if model.from_scratch else own
     if named and named != model.model_name_or_path:
         # A merge can do without these files, so it does not depend on their still being there.
-        return Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])), prompting=prompting)
+        return Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])), {}, prompting, weights)
     text = vars(load_config(model).get_text_config())
     ids = {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in text}
-    return Origin(own, [own], ids, prompting)
+    return Origin(own, [own], ids, prompting, weights)
 
 
 def completed(origin: Origin | None, model: Any, tokenizer: Any) -> Origin:

@@ -1,13 +1,17 @@
 """The card's example: Python that loads the model, and asks it as it was asked in training."""
 
+from pathlib import Path
+
 from hf_ext.data.prompting import Prompting
+from hf_ext.model.classes import auto_name
+from hf_ext.outputs.owned import read_json
 
 WHOLE = """\
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {loader}, AutoTokenizer
 
 path = {path!r}
 tokenizer = AutoTokenizer.from_pretrained(path)
-model = AutoModelForCausalLM.from_pretrained(path)"""
+model = {loader}.from_pretrained(path)"""
 ADAPTER = """\
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
@@ -18,11 +22,11 @@ model = AutoPeftModelForCausalLM.from_pretrained(path)
 model.base_model.model.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens"""
 ON_OWN_BASE = """\
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import {loader}, AutoTokenizer, GenerationConfig
 
 path = {path!r}
 tokenizer = AutoTokenizer.from_pretrained(path)
-base = AutoModelForCausalLM.from_pretrained("path/to/the/base")
+base = {loader}.from_pretrained("path/to/the/base")
 if len(tokenizer) > base.get_input_embeddings().weight.shape[0]:
     base.resize_token_embeddings(len(tokenizer))
 base.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens
@@ -37,6 +41,12 @@ inputs = tokenizer.apply_chat_template(
 output = model.generate(**inputs, max_new_tokens=256, do_sample=False)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 _SLOT = "zq7c1e9ff"  # text that no template holds
+
+
+def loader(folder: Path) -> str:
+    """The class of transformers that loads the model in `folder`, or the base of the adapter there."""
+    named = (read_json(folder / "adapter_config.json").get("auto_mapping") or {}).get("base_model_class")
+    return named or auto_name(read_json(folder / "config.json"))
 
 
 def asking(prompting: Prompting) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_ext.engines.tensors import saved_tensors
+from hf_ext.export.unloaded import unloaded_tensors
 from hf_ext.system.errors import RunError
 
 SHARD_BYTES = 5 * 10**9
@@ -33,6 +34,8 @@ def fault_in(path: Path, expected: dict[str, torch.Tensor]) -> str | None:
 def require_sound(name: str, tensor: torch.Tensor) -> None:
     if tensor.numel() == 0:
         raise RunError(f"The model was not saved: {name} is empty, as if it were still sharded over ranks.")
+    if tensor.ndim == 0 and tensor.isinf():  # a bound for clipping that is switched off
+        return
     # The extremes show a NaN or an infinity without a mask the size of the tensor.
     if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
         raise RunError(f"The model was not saved: {name} is not finite. Go back to a checkpoint, at a lower LR.")
@@ -49,12 +52,23 @@ def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
 
 
 def write_weights(
-    model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, room: int | None = None
+    model: Any,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    folder: Path,
+    base: Path | None,
+    dtype: torch.dtype,
+    room: int | None = None,
 ) -> None:
-    """Write `tensors` in transformers' layout, holding one shard of them at a time, of at most `room` bytes."""
+    """Write `tensors` in transformers' layout, holding one shard of them at a time, of at most `room` bytes.
+
+    Whatever else the files in `base` hold goes along. `dtype` is that of the result.
+    """
+    # Back to the names and layout of the published checkpoints, which other tools read too.
+    own = (item for block in _in_blocks(tensors) for item in revert_weight_conversion(model, block).items())
+    others = unloaded_tensors(model, saved_tensors(model), base, dtype)
     shards: list[tuple[Path, list[str]]] = []
     total_size = 0
-    for shard in _in_shards(model, tensors, min(SHARD_BYTES, room or SHARD_BYTES)):
+    for shard in _in_shards(chain(own, others), min(SHARD_BYTES, room or SHARD_BYTES)):
         path = folder / f"{len(shards)}.safetensors"
         save_file(shard, path, metadata={"format": "pt"})
         if fault := fault_in(path, shard):
@@ -78,16 +92,17 @@ def is_tied(model: Any) -> bool:
     return head is None or head.weight is model.get_input_embeddings().weight
 
 
-def _in_shards(model: Any, tensors: Iterable[tuple[str, torch.Tensor]], size: int) -> Iterator[dict[str, torch.Tensor]]:
+def _in_shards(tensors: Iterable[tuple[str, torch.Tensor]], size: int) -> Iterator[dict[str, torch.Tensor]]:
     """Each shard is emptied when the next is asked for."""
     shard: dict[str, torch.Tensor] = {}
-    for block in _in_blocks(tensors):
-        # Back to the names and layout of the published checkpoints, which other tools read too.
-        for name, tensor in revert_weight_conversion(model, block).items():
-            if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > size:
-                yield shard
-                shard.clear()
-            shard[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory.
+    held = 0
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > size:
+            yield shard
+            shard.clear()
+            held = 0
+        shard[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory.
+        held += tensor.nbytes
     yield shard
 
 

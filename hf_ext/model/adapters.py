@@ -1,31 +1,46 @@
 """Attach a new or an existing LoRA adapter."""
 
-import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.utils.integrations import gather_params_ctx
 from transformers.pytorch_utils import Conv1D
 
+from hf_ext.model.anatomy import drop_encoders, towers
+from hf_ext.model.classes import CAUSAL, auto_name
 from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
 from hf_ext.model.sharded_peft import token_rows_at_hand
+from hf_ext.model.targets import check_names, choose_targets, matches, saved_targets
 from hf_ext.model.vocabulary import token_tables, without_spare_copies
 from hf_ext.recipe.fields import ModelArguments
-from hf_ext.recipe.keys import did_you_mean
+from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 
 
-def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int], zero3: Any = None) -> Any:
-    """Freeze `base` under an adapter that also trains the rows of `token_ids`. `zero3` is DeepSpeed's config, if on."""
+def attach_adapter(
+    base: Any,
+    model: ModelArguments,
+    tokenizer: Any,
+    token_ids: list[int],
+    zero3: Any = None,
+    checkpoint: Path | None = None,
+) -> Any:
+    """Freeze `base` under an adapter that also trains the rows of `token_ids`. `zero3` is DeepSpeed's config, if on.
+
+    The `checkpoint` that is to be resumed settles which modules are adapted.
+    """
     import_bitsandbytes_offline()
     if model.adapter_name_or_path:
         config = _saved_config(base, model, tokenizer, token_ids)
     else:
-        config = _new_config(base, model, token_ids)
+        config = _new_config(base, model, token_ids, checkpoint)
+    beside = towers(base)
     try:
         sharded_rows = zero3 and getattr(config, "trainable_token_indices", None)
         with token_rows_at_hand(token_tables(base)) if sharded_rows else nullcontext():
@@ -33,6 +48,10 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
     except (ValueError, TypeError) as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
         raise UserError(f"{key} does not suit {model.model_name_or_path}. {' '.join(str(error).split())}") from error
+    _add_dropout(adapted, model.lora_dropout)
+    if auto_name(base.config.to_dict()) != CAUSAL:
+        config.task_type = None  # PEFT then saves the base's class, and its Auto classes load that one.
+    _set_towers_aside(base, beside)
     if model.dtype == "bfloat16":
         for parameter in adapted.parameters():
             if parameter.requires_grad:
@@ -42,6 +61,26 @@ def attach_adapter(base: Any, model: ModelArguments, tokenizer: Any, token_ids: 
     if model.adapter_name_or_path and base.device.type != "meta":
         _load_saved_weights(adapted, model, model.adapter_name_or_path)
     return adapted
+
+
+def _add_dropout(adapted: Any, share: float) -> None:
+    """PEFT refuses a config that has both dropout and experts, also when it loads one."""
+    layers = [layer for layer in adapted.modules() if isinstance(layer, LoraLayer)] if share else []
+    plain = [layer for layer in layers if not isinstance(layer, ParamWrapper)]
+    for layer in plain:
+        layer.lora_dropout["default"] = torch.nn.Dropout(share)
+    if len(plain) < len(layers):
+        say("PEFT has no dropout for experts, so lora_dropout applies to the other layers.")
+    elif layers:
+        adapted.active_peft_config.lora_dropout = share
+
+
+def _set_towers_aside(base: Any, names: list[str]) -> None:
+    """Except those in which an existing adapter has weights."""
+    unused = [name for name in names if not any(".default" in key for key in base.get_submodule(name).state_dict())]
+    for name in unused:
+        base.get_submodule(name).requires_grad_(False)  # lora_bias may have named their biases.
+    drop_encoders(base, unused)
 
 
 def starts_from_weights(model: ModelArguments) -> bool:
@@ -57,19 +96,18 @@ def _read_config(model: ModelArguments) -> Any:
     return fetch("adapter_name_or_path", name, lambda: PeftConfig.from_pretrained(str(adapter_files(model))))
 
 
-def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
-    targets, whole = model.lora_target_modules or "all-linear", list(model.lora_modules_to_save or [])
-    # PEFT is content if one name matches, so a typo beside it would silently leave layers untrained.
-    _check_names(base, "lora_target_modules", targets if isinstance(targets, list) else [])
-    _check_names(base, "lora_modules_to_save", whole)
+def _new_config(base: Any, model: ModelArguments, token_ids: list[int], checkpoint: Path | None) -> Any:
+    chosen = saved_targets(checkpoint) if checkpoint else choose_targets(base, model)
+    whole = list(model.lora_modules_to_save or [])
+    check_names(base, "lora_modules_to_save", [] if checkpoint else whole, [])
     tables = _table_names(base)
     tied = len(token_tables(base)) == 1
-    rows = {name: token_ids for name in tables[: 1 if tied else 2] if token_ids and not _matches(name, whole)}
+    rows = {name: token_ids for name in tables[: 1 if tied else 2] if token_ids and not matches(name, whole)}
     # Tied tables trained apart would be tied again on loading, and one would overwrite the other.
-    if keep_tied := tied and any(_matches(name, whole) for name in tables):
+    if keep_tied := tied and any(matches(name, whole) for name in tables):
         # PEFT ties them only if it knows one by name, and "wte", for one, it does not.
-        rows, whole = {}, [*whole, *(name for name in tables if not _matches(name, whole))]
-    adapted = [n for n in tables if (_matches(n, targets) if isinstance(targets, list) else re.fullmatch(targets, n))]
+        rows, whole = {}, [*whole, *(name for name in tables if not matches(name, whole))]
+    adapted = [name for name in tables if matches(name, chosen.get("target_modules", []))]
     if adapted and keep_tied:
         raise UserError(
             f"lora_target_modules adapts {adapted[0]}, which lora_modules_to_save trains in full: the embedding and "
@@ -80,16 +118,17 @@ def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
             f"lora_target_modules adapts {adapted[0]}, whose rows for new or untrained tokens must be trained in full. "
             "Move it to lora_modules_to_save, or leave it out."
         )
+    if plain := model.use_dora and chosen.get("target_parameters"):
+        say("PEFT has no DoRA for an adapter with experts, so this is plain LoRA. For DoRA, name only other layers.")
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=model.lora_r,
         lora_alpha=model.lora_alpha,
-        lora_dropout=model.lora_dropout,
-        target_modules=targets,
+        **chosen,
         modules_to_save=whole or None,
         bias=model.lora_bias,
         use_rslora=model.use_rslora,
-        use_dora=model.use_dora,
+        use_dora=model.use_dora and not plain,
         trainable_token_indices=rows or None,
         ensure_weight_tying=keep_tied,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
@@ -98,13 +137,13 @@ def _new_config(base: Any, model: ModelArguments, token_ids: list[int]) -> Any:
 
 def _saved_config(base: Any, model: ModelArguments, tokenizer: Any, token_ids: list[int]) -> Any:
     name, config = model.adapter_name_or_path, _read_config(model)
-    config.inference_mode = False
+    config.inference_mode, config.task_type = False, "CAUSAL_LM"
     if hasattr(config, "lora_dropout"):
-        config.lora_dropout = model.lora_dropout
+        config.lora_dropout = 0.0
     config.base_model_name_or_path = model.model_name_or_path
     rows = getattr(config, "trainable_token_indices", None) or []
     trained = {i for ids in rows.values() for i in ids} if isinstance(rows, dict) else set(rows)
-    whole = any(_matches(table, getattr(config, "modules_to_save", None) or []) for table in _table_names(base))
+    whole = any(matches(table, getattr(config, "modules_to_save", None) or []) for table in _table_names(base))
     if not whole and (frozen := sorted(set(token_ids) - trained)):
         raise UserError(
             f'adapter_name_or_path "{name}" does not train the embeddings of '
@@ -145,16 +184,3 @@ def hold_in_fp32(adapted: Any, is_trained: Callable[[Any], bool]) -> None:
 def _table_names(base: Any) -> list[str]:
     names = {module: name for name, module in base.named_modules()}
     return [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
-
-
-def _matches(module_name: str, wanted: list[str]) -> bool:
-    return any(module_name == name or module_name.endswith(f".{name}") for name in wanted)
-
-
-def _check_names(base: Any, key: str, wanted: list[str]) -> None:
-    modules = [name for name, _ in base.named_modules()]
-    for name in wanted:
-        if not any(_matches(module, [name]) for module in modules):
-            layers = sorted({n.split(".")[-2] for n, _ in base.named_parameters() if n.endswith(".weight")})
-            hint = did_you_mean(name, layers)
-            raise UserError(f'{key}: the model has no module "{name}".{hint} Its layers: {", ".join(layers)}.')

@@ -1,17 +1,35 @@
 """Build the model that a recipe trains."""
 
+import json
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import set_seed
 from transformers import utils as upstream
 
 from hf_ext.model.adapters import attach_adapter, starts_from_weights
-from hf_ext.model.pretrained import download_weights, known_tokens, load_config, load_weights
-from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
+from hf_ext.model.anatomy import towers
+from hf_ext.model.classes import as_adapted, as_text_class, has_text_class
+from hf_ext.model.pretrained import (
+    adapter_files,
+    download_weights,
+    fetch,
+    from_config,
+    known_tokens,
+    load_config,
+    load_weights,
+)
+from hf_ext.model.quantize import (
+    EXPANDED,
+    import_bitsandbytes_offline,
+    keep_4bit_trainable,
+    quantization_config,
+    stored_as,
+)
 from hf_ext.model.sharded_peft import gather_what_layers_read, shard_token_rows
 from hf_ext.model.split_base import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
@@ -28,22 +46,29 @@ def load_model(
     *,
     stop_token_ids: Sequence[int] = (),
     trained_special_ids: Sequence[int] = (),
+    checkpoint: Path | None = None,
+    freezes_towers: bool = True,
 ) -> Any:
     """The plain or PEFT model, in training mode. Every rank calls this.
 
     `args` are the TrainingArguments, which give the device, the precision, the seed and the engine. The ids are those
-    of the prepared data, whose template has already added its tokens to `tokenizer`.
+    of the prepared data, whose template has already added its tokens to `tokenizer`. The `checkpoint` that is to be
+    resumed settles the class and the adapted modules. If a full run was begun without frozen towers, it goes on so.
     """
     set_seed(args.seed)
     compute = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
     zero3 = args.hf_deepspeed_config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
     config = _config(model, tokenizer)
+    if checkpoint and model.finetune_type != "full":
+        as_adapted(config, checkpoint)
+    elif checkpoint and not freezes_towers and _saved_kind(checkpoint) != config.model_type:
+        as_text_class(config)
     # DeepSpeed keeps the fp32 copy of trained weights itself, and wants the model in the compute type.
     dtype = compute if args.deepspeed else _weight_dtype(model, compute)
     options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
-    quantized = model.finetune_type == "qlora" or hasattr(config, "quantization_config")
-    method = getattr(config, "quantization_config", {}).get("quant_method", "bitsandbytes")
-    split = bool(zero3 or (args.fsdp and FSDP_SPLITS_INTEGERS)) and quantized and method == "bitsandbytes"
+    method = stored_as(config) or ("bitsandbytes" if model.finetune_type == "qlora" else None)
+    quantized = method is not None
+    split = bool(zero3 or (args.fsdp and FSDP_SPLITS_INTEGERS)) and method == "bitsandbytes"
     # FSDP hands out rank 0's weights shard by shard.
     empty = args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized
 
@@ -53,15 +78,15 @@ def load_model(
     with nullcontext() if zero3 else however_long():  # ZeRO-3's ranks read in step, a weight at a time.
         if empty:
             with init_empty_weights(include_buffers=False):
-                base = _from_config(model, config, **options)
+                base = from_config(model, config, **options)
             base.tie_weights()
         elif model.from_scratch:
-            base = _from_config(model, config, **options)
+            base = from_config(model, config, **options)
         elif split:
             with splitting(zero3, at_once=not starts_from_weights(model)):
                 base = _pretrained(model, config, compute, {**options, "device_map": "cpu", "quantize_on": args.device})
         else:
-            if not zero3 and (quantized or not (args.fsdp or args.device.type == "cpu")):
+            if not zero3 and (method not in (None, *EXPANDED) or not (args.fsdp or args.device.type == "cpu")):
                 options["device_map"] = {"": args.device}
             base = _pretrained(model, config, compute, options)
 
@@ -69,7 +94,7 @@ def load_model(
     token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer, known)
     stop_on(base, tokenizer, stop_token_ids)
     if model.finetune_type == "full":
-        return base.train()
+        return (_with_frozen_towers(base) if freezes_towers else base).train()
     # Under FSDP, rank 0 alone has weights to look at.
     untrained = from_rank_zero(untrained_tokens(base, {*stop_token_ids, *trained_special_ids} - set(token_ids)))
     if model.adapter_name_or_path:  # It brings the rows of the tokens that its own tokenizer added.
@@ -78,7 +103,7 @@ def load_model(
         names = ", ".join(tokenizer.convert_ids_to_tokens(token_ids[:5])) + (", ..." if len(token_ids) > 5 else "")
         say(f"The adapter also trains the embeddings of {names}, which the model has not learned.")
     set_seed(args.seed)  # Loading draws random numbers under some engines and not under others.
-    adapted = attach_adapter(base, model, tokenizer, token_ids, zero3)
+    adapted = attach_adapter(base, model, tokenizer, token_ids, zero3, checkpoint)
     if zero3:
         if split:
             hand_to_zero3(adapted, zero3, args.device, compute)
@@ -92,10 +117,10 @@ def empty_model(model: ModelArguments, tokenizer: Any, compute: torch.dtype = to
     """The model's shapes and types on the meta device, without downloading weights. QLoRA's base is not quantized."""
     known = known_tokens(model, tokenizer)
     with torch.device("meta"):
-        base = _from_config(model, _config(model, tokenizer), dtype=_weight_dtype(model, compute))
+        base = from_config(model, _config(model, tokenizer), dtype=_weight_dtype(model, compute))
         token_ids = extend_vocabulary(base, tokenizer, known)
         if model.finetune_type == "full":
-            return base
+            return _with_frozen_towers(base)
         return attach_adapter(base, model, tokenizer, [] if model.adapter_name_or_path else token_ids)
 
 
@@ -105,12 +130,26 @@ def _config(model: ModelArguments, tokenizer: Any) -> Any:
         text = config.get_text_config()
         text.vocab_size = max(text.vocab_size, len(tokenizer))
         vars(config).pop("quantization_config", None)
-    elif hasattr(config, "quantization_config") and model.finetune_type == "full":
+    elif stored_as(config) not in (None, *EXPANDED) and model.finetune_type == "full":
         raise UserError(
             f'model_name_or_path "{model.model_name_or_path}" is quantized, so its weights cannot be trained. '
             'Set finetune_type to "qlora", or name the unquantized model.'
         )
+    if (adapter := model.adapter_name_or_path) and has_text_class(config):
+        folder = adapter_files(model, weights=True)
+        fetch("adapter_name_or_path", adapter, lambda: as_adapted(config, folder))
     return config
+
+
+def _saved_kind(checkpoint: Path) -> str | None:
+    file = checkpoint / "config.json"
+    return json.loads(file.read_bytes())["model_type"] if file.exists() else None
+
+
+def _with_frozen_towers(base: Any) -> Any:
+    for name in towers(base):
+        base.get_submodule(name).requires_grad_(False)
+    return base
 
 
 def _weight_dtype(model: ModelArguments, compute: torch.dtype) -> torch.dtype:
@@ -119,18 +158,17 @@ def _weight_dtype(model: ModelArguments, compute: torch.dtype) -> torch.dtype:
     return torch.float32 if model.finetune_type == "full" else compute
 
 
-def _from_config(model: ModelArguments, config: Any, **options: Any) -> Any:
-    return AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code, **options)
-
-
 def _pretrained(model: ModelArguments, config: Any, compute: torch.dtype, options: dict[str, Any]) -> Any:
-    if hasattr(config, "quantization_config"):
+    if (method := stored_as(config)) in EXPANDED:
+        kind = str(options["dtype"]).removeprefix("torch.")
+        say(f"{model.model_name_or_path} is stored as {method}, which cannot be trained on, so it is held in {kind}.")
+    elif method:
         import_bitsandbytes_offline()
         say(f"{model.model_name_or_path} is already quantized, so it keeps its own bits and quant_type.")
     elif model.finetune_type == "qlora":
         options = {**options, "quantization_config": quantization_config(model, compute)}
     try:
-        base = load_weights(model, config=config, **options)
+        base = load_weights(model, config, **options)
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"The weights of {model.model_name_or_path} do not fit on the device. "
@@ -160,7 +198,7 @@ def _attention(model: ModelArguments, config: Any, device: torch.device, compute
         try:
             # The trial gets a config of its own, since it marks the one that it is given.
             with torch.device("meta"):
-                _from_config(model, load_config(model), attn_implementation=wanted, dtype=compute)
+                from_config(model, load_config(model), attn_implementation=wanted, dtype=compute)
             return {"attn_implementation": wanted}
         except (ValueError, ImportError) as error:
             if "is not supported. The only possible arguments" in str(error):

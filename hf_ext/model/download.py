@@ -81,6 +81,12 @@ def download(name: str, revision: str | None, cache_dir: str | None, needed: str
     return folder
 
 
+def weights_in(folder: Path) -> list[Path]:
+    """The files that transformers would read a whole model from."""
+    names = _weight_files(folder, [name for name in WEIGHTS if (folder / name).exists()], WEIGHTS)
+    return [folder / name for name in names if not name.endswith(".json")]
+
+
 def _commit(name: str, revision: str | None, cache_dir: str | None) -> str:
     """What the revision means now, or meant when the Hub last answered."""
 

@@ -81,7 +81,7 @@ def _predictor(
         import_bitsandbytes_offline()
     # In the checkpoint's own type, the weights stay mapped from their files and are not copied.
     with torch.random.fork_rng(devices=[]):
-        loaded = load_weights(model, config=config, dtype="auto")
+        loaded = load_weights(model, config, dtype="auto")
     keep_4bit_trainable(loaded)
     for module in loaded.modules():
         for name, buffer in module.named_buffers(recurse=False):

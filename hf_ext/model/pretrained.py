@@ -1,16 +1,25 @@
 """Read a config, a tokenizer or weights from a folder or the Hub, with retries and plain messages."""
 
+import copy
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.errors import HFValidationError, RevisionResolutionError
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers.base import get_keys_to_not_convert
 
-from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download
-from hf_ext.model.quantize import quantizable_layers
+from hf_ext.model.anatomy import left_alone
+from hf_ext.model.classes import auto_class, continues_text
+from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download, weights_in
+from hf_ext.model.quantize import EXPANDED, quantizable_layers, stored_as
 from hf_ext.model.tokens import add_tokens
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.errors import RunError, UserError, is_disk_full
@@ -18,7 +27,7 @@ from hf_ext.system.retry import describe, is_transient, response_of, with_retrie
 
 _MODEL_FILES = r"(generation_)?config\.json"
 _TOKENIZER_FILES = (
-    r"(config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json|(additional_)?chat_template.*\.jinja"
+    r"(config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json|(additional_)?chat_template.*\.j\w+"
 )
 
 
@@ -52,13 +61,19 @@ def load_config(model: ModelArguments) -> Any:
         )
     source = _source(model, base_folder(model))
     config = fetch("model_name_or_path", name, lambda: AutoConfig.from_pretrained(name, **source))
-    custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not custom:
+    if not continues_text(config):
         raise UserError(
             f'model_name_or_path "{name}" is a {config.model_type} model, which is no causal language model. '
             "Recipes train those only; hf_ext.Trainer trains any model."
         )
+    if stored_as(config) in EXPANDED:
+        config.quantization_config["dequantize"] = True
     return config
+
+
+def from_config(model: ModelArguments, config: Any, **options: Any) -> Any:
+    with _needing_packages(model.model_name_or_path):
+        return auto_class(config).from_config(config, trust_remote_code=model.trust_remote_code, **options)
 
 
 def context_length(config: Any) -> int | None:
@@ -81,6 +96,8 @@ def _published_tokenizer(model: ModelArguments) -> Any:
     # Without tokenizer files, transformers builds the architecture's tokenizer around an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'{key} "{name}" holds no tokenizer. Name one with tokenizer_name_or_path.')
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():  # a processor's
+        tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     tokenizer.name_or_path = name
     return tokenizer
 
@@ -116,17 +133,22 @@ def download_weights(model: ModelArguments) -> None:
         adapter_files(model, weights=True)
 
 
-def load_weights(model: ModelArguments, quantize_on: Any = None, **options: Any) -> Any:
-    """`AutoModelForCausalLM.from_pretrained` of the recipe's model."""
-    name = model.model_name_or_path
+def load_weights(model: ModelArguments, config: Any = None, quantize_on: Any = None, **options: Any) -> Any:
+    """`from_pretrained` of the recipe's model, in the class that `config` names."""
+    name, config = model.model_name_or_path, config or load_config(model)
     folder = _folder(model, "model_name_or_path", _MODEL_FILES, WEIGHTS)
     # Code, or an adapter's base, may lie in another repo. Otherwise the Hub would only be asked for what it lacks.
     elsewhere = model.trust_remote_code or (folder / "adapter_config.json").exists()
     options["local_files_only"] = not elsewhere and any((folder / file).exists() for file in WEIGHTS)
     # On a GPU transformers would download kernels from the Hub, and fail on a machine that cannot reach it.
     options |= {**_source(model, folder), "output_loading_info": True, "use_kernels": False}
-    with quantizable_layers(quantize_on) if "quantization_config" in options else nullcontext():
-        loaded, found = fetch("model_name_or_path", name, lambda: AutoModelForCausalLM.from_pretrained(name, **options))
+    if quantization := options.get("quantization_config"):
+        with torch.device("meta"):
+            shapes = from_config(model, copy.deepcopy(config))
+        quantization.llm_int8_skip_modules = get_keys_to_not_convert(shapes) + left_alone(shapes)
+    with quantizable_layers(quantize_on) if quantization else nullcontext(), _needing_packages(name):
+        load = partial(auto_class(config).from_pretrained, name, config=config, **options)
+        loaded, found = fetch("model_name_or_path", name, load)
     # transformers draws what is missing at random, and only warns.
     if missing := sorted(found["missing_keys"]):
         raise UserError(
@@ -134,6 +156,21 @@ def load_weights(model: ModelArguments, quantize_on: Any = None, **options: Any)
             f"{missing[0]}. Name a whole causal language model, or set from_scratch to draw new weights."
         )
     return loaded
+
+
+def load_converted(model: Any, checkpoint: Path) -> bool:
+    """Load a whole model's checkpoint if saving renamed or split its tensors, and say whether that was so.
+
+    Trainer matches them by name alone, and would go on with a warning and the weights that it has.
+    """
+    if not isinstance(model, PreTrainedModel) or getattr(model, "is_quantized", False):
+        return False
+    stored = {name for file in weights_in(checkpoint) for name in load_state_dict(file, "meta")}
+    if stored <= model.state_dict().keys() or not get_model_conversion_mapping(model, add_legacy=False):
+        return False
+    saved = type(model).from_pretrained(checkpoint, config=model.config, dtype=model.dtype, use_kernels=False)
+    model.load_state_dict(saved.state_dict(), strict=False)
+    return True
 
 
 def _source(model: ModelArguments, folder: Path) -> dict[str, Any]:
@@ -157,6 +194,15 @@ def _tokenizer_key(model: ModelArguments) -> str:
     # An adapter's own tokenizer has the tokens and the template that it was trained with.
     key, file = "adapter_name_or_path", "tokenizer_config.json"
     return key if model.adapter_name_or_path and (_folder(model, key, file) / file).exists() else "model_name_or_path"
+
+
+@contextmanager
+def _needing_packages(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        reason = " ".join(str(error).split())
+        raise UserError(f'model_name_or_path "{name}" needs a package that is missing. {reason}') from error
 
 
 @contextmanager

@@ -17,6 +17,13 @@ from transformers.monkey_patching import register_patch_mapping, unregister_patc
 from hf_ext.recipe.fields import ModelArguments
 
 WEIGHTS_IN_CACHE = 2**16
+EXPANDED = ("mxfp4", "fp8")  # No gradient passes through their kernels, so such a base is loaded in the compute type.
+
+
+def stored_as(config: Any) -> str | None:
+    """The method by which the checkpoint is quantized, if it is."""
+    settings = getattr(config, "quantization_config", None)
+    return settings.get("quant_method", "bitsandbytes") if settings else None
 
 
 def quantization_config(model: ModelArguments, compute_dtype: torch.dtype) -> Any:

@@ -1,5 +1,6 @@
 """Load the model of a finished run."""
 
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModelForCausalLM
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from hf_ext.model.classes import as_adapted, auto_class
 from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
@@ -90,13 +92,15 @@ def as_trained(run: OutputFolder) -> dict[str, Any]:
 def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     """The run's adapter on its base, which is loaded with `from_pretrained`'s `options`."""
     import_bitsandbytes_offline()
-    base = load_weights(model_arguments(run), **options)
+    config = load_config(model := model_arguments(run))
+    with suppress(ValueError, SafetensorError):  # Loading it, below, says what is wrong with it.
+        as_adapted(config, run.final)
+    base = load_weights(model, config, **options)
     keep_4bit_trainable(base)
     extend_vocabulary(base, tokenizer, known=len(tokenizer))
     base.generation_config = GenerationConfig.from_pretrained(run.final)
     try:
-        config = PeftConfig.from_pretrained(str(run.final))
-        adapted = PeftModelForCausalLM(base, config)
+        adapted = PeftModelForCausalLM(base, PeftConfig.from_pretrained(str(run.final)))
         found = adapted.load_adapter(str(run.final), "default", strict_adapter_check="ignore")
         if odd := found.missing_keys + without_spare_copies(found.unexpected_keys):
             raise ValueError(f"Only one of them has {odd[0]}.")
@@ -107,7 +111,8 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
 
 
 def load_whole(folder: Path, model: ModelArguments, **placement: Any) -> Any:
-    loaded, found = AutoModelForCausalLM.from_pretrained(
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    loaded, found = auto_class(config).from_pretrained(
         folder,
         **{"device_map": _device_map()} | placement,
         trust_remote_code=model.trust_remote_code,

@@ -58,6 +58,7 @@ class ModelArguments:
     quant_type: Literal["nf4", "fp4"] = key("nf4", "The 4-bit number format.")
     double_quant: bool = key(True, "Quantize the 4-bit scales too.")
     lora_r: int = key(16, "The adapter's rank.", ge=1)
+    lora_expert_r: int | None = key(None, "The rank for each expert of a mixture. Default: a quarter of lora_r.", ge=1)
     lora_alpha: float = key(32, "The adapter's output is scaled by lora_alpha / lora_r.", gt=0)
     lora_dropout: float = key(0.0, "Dropout on the adapter's input.", ge=0, lt=1)
     lora_target_modules: str | None | list[str] = key(

@@ -41,7 +41,7 @@ class Need:
 
 
 _SHAPE = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "lora_bias")
-_SHAPE_KEYS = (*_SHAPE, "use_rslora", "use_dora")
+_SHAPE_KEYS = (*_SHAPE, "lora_expert_r", "use_rslora", "use_dora")
 NO_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 NEEDS = [
     Need((*_SHAPE_KEYS, "adapter_name_or_path", "merge"), "finetune_type", lambda v: v != "full", "lora or qlora"),

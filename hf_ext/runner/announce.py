@@ -3,10 +3,12 @@
 import shlex
 import shutil
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from transformers.trainer_pt_utils import get_model_param_count
 
+from hf_ext.export.usage import loader
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe.fields import Recipe
@@ -77,7 +79,7 @@ def duration(seconds: float) -> str:
 def _loading_lines(recipe: Recipe, path: str) -> list[str]:
     """One expression, whose model stops where the training answers did."""
     if recipe.model.finetune_type == "full":
-        return ["transformers.AutoModelForCausalLM.from_pretrained(", f"    {path!r})"]
+        return [f"transformers.{loader(Path(path))}.from_pretrained(", f"    {path!r})"]
     return [  # PEFT would take the base's generation config.
         "peft.AutoPeftModelForCausalLM.from_pretrained(",
         f"    {path!r},",

@@ -16,6 +16,7 @@ from hf_ext.answers.exam import load_scorer
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
 from hf_ext.engines.devices import describe_devices, engine_name, join_ranks
 from hf_ext.engines.settings import optimizer_override, settle_settings
+from hf_ext.export.merge import require_mergeable
 from hf_ext.export.origin import origin_of_run
 from hf_ext.export.repo import check_hub
 from hf_ext.model.build import load_model
@@ -27,7 +28,7 @@ from hf_ext.runner.loop.scoring import Scoring
 from hf_ext.runner.loop.step_end import RunTrainer
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.resume import Attempt, contents, plan_unless, refuse_other_engine
-from hf_ext.runner.starting_point import refuse_unlike_stock
+from hf_ext.runner.starting_point import freezes_towers, refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system.attributes import replaced
@@ -81,7 +82,11 @@ def build_trainer(
     if claim.checkpoint:
         refuse_other_engine(claim.checkpoint, engine_name(args))
     tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
-    model = load_model(recipe.model, tokenizer, args, **tokens)
+    if recipe.run.merge:
+        require_mergeable(recipe.model)
+    frozen = freezes_towers(claim.checkpoint)
+    claim = replace(claim, record=replace(claim.record, freezes_towers=frozen))
+    model = load_model(recipe.model, tokenizer, args, **tokens, checkpoint=claim.checkpoint, freezes_towers=frozen)
     if claim.checkpoint:
         refuse_unlike_stock(claim.checkpoint, model, steps)
     trainer = RunTrainer(

@@ -26,7 +26,7 @@ _BASE = "model_name_or_path"
 _SHAPE = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "bias": "lora_bias"}
 _SHAPE |= {"target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
 _SHAPE |= {"use_rslora": "use_rslora", "use_dora": "use_dora"}
-_SHAPE_WITHOUT_KEYS = ("peft_type", "rank_pattern", "alpha_pattern", "trainable_token_indices", "layers_to_transform")
+_SHAPE_WITHOUT_KEYS = ("peft_type", "trainable_token_indices", "layers_to_transform")
 _SCHEDULE = ["learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "weight_decay"]
 _SCHEDULE += ["adam_beta1", "adam_beta2", "adam_epsilon"]
 
@@ -85,6 +85,11 @@ def stock_settings(checkpoint: Path) -> dict[str, Any]:
     schedule["max_steps"] = read_json(Checkpoint(checkpoint).state_file).get("max_steps")
     shape = adapter_shape(read_json(checkpoint / "adapter_config.json"))
     return shape | {key: value for key, value in schedule.items() if value not in (None, {})}
+
+
+def freezes_towers(checkpoint: Path | None) -> bool:
+    """A run goes on as it was begun, since its optimizer's state is for those weights."""
+    return not checkpoint or read_json(OutputFolder(checkpoint).run).get("freezes_towers", False)
 
 
 def refuse_unlike_stock(checkpoint: Path, model: Any, steps: int) -> None:

@@ -234,7 +234,7 @@ def test_remote_code_comes_along_and_the_users_scripts_do_not(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
-def test_a_vision_language_base_keeps_its_processor_only_if_it_keeps_its_eyes(tmp_path, chat_file, kind):
+def test_a_vision_language_base_keeps_its_processor_and_its_config(tmp_path, chat_file, kind):
     text = SHAPE | {"vocab_size": SIZE, "num_key_value_heads": 2, "head_dim": 16}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     if kind == "qwen3_5":
@@ -249,11 +249,8 @@ def test_a_vision_language_base_keeps_its_processor_only_if_it_keeps_its_eyes(tm
     run, model, tokenizer = finished_run(tmp_path / "run", base, chat_file, added_tokens=["<note>"])
     merged = AutoModelForCausalLM.from_pretrained(merge(run.path), dtype=torch.float32)
     torch.testing.assert_close(logits_of(merged, tokenizer), logits_of(model, tokenizer), atol=0.03, rtol=0)
-    if kind == "gemma3":
-        assert same_bytes(base, run.merged, processor)
-        assert changed_keys(base, run.merged, "config.json") <= {"dtype", "text_config", "vision_config"}
-    else:
-        assert not any((run.merged / name).exists() for name in processor)
+    assert same_bytes(base, run.merged, processor)
+    assert changed_keys(base, run.merged, "config.json") <= {"dtype", "text_config", "vision_config"}
 
 
 BOTH = {"lora_modules_to_save": ["embed_tokens", "lm_head"]}

@@ -38,6 +38,7 @@ def test_interrupted_run_resumes_to_the_same_update(name):
     error = torch.cat([(found[key] - expected[key]).flatten() for key in expected])
     assert error.norm() < 1e-3 * update.norm()
     assert main(["chat", folder, "--prompt", "red cat", "--max_new_tokens", "2"]) == 0
+    assert name == "full" or main(["merge", folder]) == 0
 
 
 @pytest.mark.parametrize("name", FINISHED)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto import tokenization_auto
 from transformers.utils import hub as upstream
 
@@ -156,7 +156,7 @@ def test_a_cached_model_loads_without_the_hub_and_without_a_wait(hub, cached_by,
     if cached_by == "hf_ext":
         load_weights(hub.model())
     else:
-        for kind in (AutoTokenizer, pretrained.AutoModelForCausalLM):
+        for kind in (AutoTokenizer, AutoModelForCausalLM):
             kind.from_pretrained("me/base", cache_dir=tmp_path)
     hub.fail("", status=outage)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
