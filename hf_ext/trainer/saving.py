@@ -11,6 +11,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 
 from hf_ext.export.adapter import Adapter, saves_embeddings
+from hf_ext.model.pretrained import load_converted
 from hf_ext.outputs.checkpoints import STAGING, STATE_KEY, Checkpoint, commit_staged, list_checkpoints, surplus
 from hf_ext.system.attributes import replaced
 from hf_ext.system.errors import RunError, is_disk_full
@@ -94,13 +95,16 @@ class SafeCheckpoints(Sharding):
             staged.seal(self.run_state["run_id"])
             commit_staged(folder)
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with _reading_to_host(self.bare_model):
-            super()._load_from_checkpoint(*args, **kwargs)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.is_fsdp_enabled or not load_converted(self.bare_model, Path(resume_from_checkpoint)):
+            with _reading_to_host(self.bare_model):
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        with _reading_to_host(self.bare_model):
-            super()._load_best_model()
+        sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if sharded or not load_converted(self.bare_model, Path(str(self.state.best_model_checkpoint))):
+            with _reading_to_host(self.bare_model):
+                super()._load_best_model()
 
     def _get_output_dir(self, trial: Any) -> str:
         folder = super()._get_output_dir(trial)
