@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from hf_ext.recipe.fields import DataArguments, ModelArguments  # noqa: F401
     from hf_ext.system.errors import RunError, UserError  # noqa: F401
     from hf_ext.trainer import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments  # noqa: F401
+    from hf_ext.trainer.dpo import DPOConfig, DPOTrainer  # noqa: F401
+    from hf_ext.trainer.grpo import GRPOConfig, GRPOTrainer  # noqa: F401
+    from hf_ext.trainer.kto import KTOConfig, KTOTrainer  # noqa: F401
     from hf_ext.trainer.sft import SFTConfig, SFTTrainer  # noqa: F401
 
 _HOMES = {
@@ -16,6 +19,9 @@ _HOMES = {
     **dict.fromkeys(["RunError", "UserError"], "system.errors"),
     **dict.fromkeys(["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"], "trainer"),
     **dict.fromkeys(["SFTConfig", "SFTTrainer"], "trainer.sft"),
+    **dict.fromkeys(["DPOConfig", "DPOTrainer"], "trainer.dpo"),
+    **dict.fromkeys(["KTOConfig", "KTOTrainer"], "trainer.kto"),
+    **dict.fromkeys(["GRPOConfig", "GRPOTrainer"], "trainer.grpo"),
 }
 __all__ = list(_HOMES)
 

@@ -42,6 +42,9 @@ PRIVATE = {
     "compiled": "_orig_mod",
     "dataset": "_indices",
     "sft": "_send_telemetry",
+    "dpo": "_prepare_dataset _save_rng_state _load_rng_state",
+    "grpo": """_generate_and_score_completions _generate_single_turn _get_per_token_logps_and_entropies
+        _tokenize_prompts""",
 }
 
 
@@ -52,7 +55,8 @@ def owners(model_dir, tmp_path_factory):
     trainer = train(transformers, tiny_model(), tmp_path_factory.mktemp("run"), max_steps=1)
     model._gradient_checkpointing_func = model.model.layers[0]._gradient_checkpointing_func
     dataset, compiled = datasets.Dataset.from_dict({}), torch.compile(torch.nn.Identity())
-    return dict(zip(PRIVATE, (trainer, model, torch, compiled, dataset, trl.SFTTrainer), strict=True))
+    from_trl = (trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer)
+    return dict(zip(PRIVATE, (trainer, model, torch, compiled, dataset, *from_trl), strict=True))
 
 
 @pytest.mark.parametrize("owner", PRIVATE)
@@ -92,4 +96,5 @@ def test_the_list_is_complete():
     used = set(re.findall(r"(?<!self)\.(_[a-z]\w+)", source))
     listed = set(re.findall(r"\b_\w+", Path(__file__).read_text()))
     ours = {"_check_settings", "_render", "_replace", "_asdict", "_exit"}  # ours, and public ones in Python itself
+    ours |= {"_batch_loss", "_example_sizes", "_reference_sums", "_settled_planner"}
     assert used - listed - ours == set()

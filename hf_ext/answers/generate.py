@@ -1,7 +1,7 @@
 """Token ids in, the model's answer out. Chat, predictions, scores and the report all generate here."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ class Answer:
     ids: list[int]  # without the token that ended it
     cut: bool  # by the limit or the end of the context, before the model ended it
     log_probability: float = field(default=0.0, compare=False)  # the model's, of these tokens and the one that ended it
+    ending: list[int] = field(default_factory=list, compare=False)  # that token, if there was one
 
 
 def generate(
@@ -31,6 +32,7 @@ def generate(
     stops: Sequence[int] = (),
     pad: int | None = None,
     temperature: float = 0.0,
+    sampling: Mapping[str, Any] | None = None,
     synced_gpus: bool = False,
     max_memory_MB: int | None = None,
     tokenizer: Any = None,
@@ -41,7 +43,7 @@ def generate(
 
     `stops` default to the model's own, and its stop strings need the `tokenizer`. With `synced_gpus` every rank of a
     sharded model calls this, each with any prompts. A `streamer` takes one prompt. To sample several answers, repeat
-    the prompt.
+    the prompt, which is still read once. `sampling` holds more of GenerationConfig's settings, such as `top_p`.
     """
     config, answers = model.generation_config, {}
     stops = list(stops) or [stop for stop in np.ravel(config.eos_token_id).tolist() if stop is not None]
@@ -49,6 +51,7 @@ def generate(
     settings: dict[str, Any] = {"max_new_tokens": limit, "eos_token_id": stops or None, "pad_token_id": pad or 0}
     settings |= {"do_sample": temperature > 0, "temperature": temperature or None, "num_return_sequences": 1}
     settings |= {"num_beams": 1, "use_cache": True, "cache_implementation": None, "stop_strings": None}
+    settings |= sampling or {}
 
     def answer_all(inner: Any, *_: Any, **__: Any) -> None:
         decoder = _Decoder(inner, settings, synced_gpus, ends, streamer)
@@ -110,7 +113,7 @@ class _Decoder:
                 if row in running and (stopped or ended[at] or full):
                     running.remove(row)
                     written = ids[at, width : width + count - stopped].tolist()
-                    yield row, Answer(written, not (stopped or ended[at]), totals[at].item())
+                    yield row, Answer(written, not (stopped or ended[at]), totals[at].item(), [token] * stopped)
             if 0 < len(running) < len(rows) and type(inputs.get("cache")) is DynamicCache:
                 kept = torch.tensor([at for at, row in enumerate(rows) if row in running], device=ids.device)
                 rows, ids, totals = sorted(running), ids[kept], totals[kept]

@@ -34,11 +34,14 @@ def _changes(trainer: type) -> Iterator[str]:
     for name in read - assigned - mentioned:
         if name.startswith("_") and not hasattr(trainer, name):
             yield f"Trainer has no {name}"
+    # A mixin may have a method that only another of our trainers calls.
+    heirs: list[type] = sum(map(type.__subclasses__, ours), [])
+    called = read.union(*(_names(heir, "self", ast.Load) for heir in heirs if heir.__module__.startswith("hf_ext.")))
     for cls in ours:
         later = trainer.__mro__[trainer.__mro__.index(cls) + 1 :]
         private = {name for name, value in vars(cls).items() if inspect.isfunction(value) and re.match("_[a-z]", name)}
         # A private method that none of our code calls is there for upstream to call.
-        for name in (private - read) | _names(cls, "super()", ast.Load):
+        for name in (private - called) | _names(cls, "super()", ast.Load):
             if not any(name in vars(other) for other in later):
                 yield f"Trainer has no {name}"
         for name, other in product(private, theirs):

@@ -115,7 +115,7 @@ class PlannedTraining(Sharding):
         if obstacle := flat.hooks().obstacle:
             raise Unsupported(obstacle)
         # Ranks may hold different data, and must still come to one plan.
-        longest, mean, known = zip(*gather(workload.example_sizes(self, model, dataset), ranks), strict=True)
+        longest, mean, known = zip(*gather(self._example_sizes(dataset), ranks), strict=True)
         work = workload.describe_work(self, model, max(1, *longest))
         compile = workload.chosen(self.args, "torch_compile")
         if compile is None:
@@ -126,6 +126,9 @@ class PlannedTraining(Sharding):
         held = workload.state_held(self, planner.footprint)
         planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))
         return planner
+
+    def _example_sizes(self, dataset: Any) -> tuple[int, float, bool]:
+        return workload.example_sizes(self, self.bare_model, dataset)
 
     def _use_stock_step(self, reason: str) -> None:
         if changed := reason != self.stock_reason:

@@ -80,14 +80,14 @@ def autocast_dtype(trainer: Any) -> torch.dtype | None:
     return precisions.get(trainer.accelerator.mixed_precision) if trainer.accelerator.native_amp else None
 
 
-def example_lengths(dataset: Any) -> np.ndarray | None:
+def example_lengths(dataset: Any, column: str = "input_ids") -> np.ndarray | None:
     """Where they can be had without running the user's code."""
     if isinstance(dataset, datasets.Dataset) and len(dataset) and dataset.format["type"] != "custom":
-        if "input_ids" in dataset.column_names:
-            lengths = pyarrow.compute.list_value_length(dataset.data.column("input_ids")).to_numpy()
+        if column in dataset.column_names:
+            lengths = pyarrow.compute.list_value_length(dataset.data.column(column)).to_numpy()
             return lengths if dataset._indices is None else lengths[dataset._indices.column(0).to_numpy()]
-    elif isinstance(dataset, list) and dataset and all(isinstance(r, Mapping) and "input_ids" in r for r in dataset):
-        return np.array([len(row["input_ids"]) for row in dataset])
+    elif isinstance(dataset, list) and dataset and all(isinstance(r, Mapping) and column in r for r in dataset):
+        return np.array([len(row[column]) for row in dataset])
     return None
 
 
