@@ -35,8 +35,7 @@ def _changes(trainer: type) -> Iterator[str]:
         if name.startswith("_") and not hasattr(trainer, name):
             yield f"Trainer has no {name}"
     # A mixin may have a method that only another of our trainers calls.
-    heirs: list[type] = sum(map(type.__subclasses__, ours), [])
-    called = read.union(*(_names(heir, "self", ast.Load) for heir in heirs if heir.__module__.startswith("hf_ext.")))
+    called = read.union(*(_names(heir, "self", ast.Load) for cls in ours for heir in _our_heirs(cls)))
     for cls in ours:
         later = trainer.__mro__[trainer.__mro__.index(cls) + 1 :]
         private = {name for name, value in vars(cls).items() if inspect.isfunction(value) and re.match("_[a-z]", name)}
@@ -49,6 +48,11 @@ def _changes(trainer: type) -> Iterator[str]:
                 yield f"Trainer no longer calls {name}"
             elif name in vars(other) and not _takes_the_same(vars(cls)[name], vars(other)[name]):
                 yield f"Trainer.{name} takes other arguments"
+
+
+def _our_heirs(cls: type) -> Iterator[type]:
+    for heir in filter(lambda heir: heir.__module__.startswith("hf_ext."), cls.__subclasses__()):
+        yield from (heir, *_our_heirs(heir))
 
 
 def _takes_the_same(*functions: Any) -> bool:
