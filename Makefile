@@ -18,7 +18,8 @@ test: .venv/installed-test
 # The seeded tests of kills, of sequences of commands and of ranks that differ, with many more draws.
 drills: .venv/installed-test
 	KILLS=50 SEQUENCES=100 HF_EXT_DRAWS=100 $(PYTEST) \
-		tests/runner/test_kills.py tests/runner/test_nothing_is_lost.py tests/engines/test_drawn_runs.py
+		tests/runner/test_kills.py tests/runner/test_objectives.py \
+		tests/runner/test_nothing_is_lost.py tests/engines/test_drawn_runs.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

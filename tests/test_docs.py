@@ -131,6 +131,9 @@ def write_guides_inputs(chat_file):
     for number in range(4):
         Path(f"manuals/{number}.md").write_text(" ".join(WORDS[number:] * 3))
     shutil.copy(chat_file, "chats.jsonl")
+    samples = {"pairs.jsonl": "support_pairs.jsonl", "rated.csv": "support_thumbs.csv", "sums.csv": "stock_sums.csv"}
+    for name, sample in samples.items():
+        shutil.copy(RECIPES / "samples" / sample, name)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "guides" in page])

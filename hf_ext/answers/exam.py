@@ -11,7 +11,7 @@ from hf_ext.answers.generate import generate
 from hf_ext.answers.scorers import SCORERS, choose_scorer
 from hf_ext.data.conversation import final_answer
 from hf_ext.data.prepare import PreparedData
-from hf_ext.data.questions import Question
+from hf_ext.data.questions import Question, require_answers
 from hf_ext.system.errors import UserError
 
 Scorer = str | Callable[..., Any]  # one of SCORERS, or a function like TRL's rewards
@@ -33,6 +33,8 @@ class Exam:
     @classmethod
     def of(cls, data: PreparedData, questions: list[Question], tokenizer: Any, scorer: Scorer | None) -> "Exam":
         """With room for the longest reference, and unless a scorer is given, the one that suits the answers."""
+        if not callable(scorer):
+            require_answers(questions)
         if questions and not scorer:
             scorer = choose_scorer([final_answer(each.reference) for each in questions], data.summary.labels)
         stops = [stop for stop in (*data.stop_token_ids, tokenizer.eos_token_id) if stop is not None]
@@ -42,9 +44,10 @@ class Exam:
         """Greedily. `options` are those of `generate`."""
         prompts, pad = [question.ids for question in self.questions], self.tokenizer.pad_token_id
         answers = generate(model, prompts, self.limit, stops=self.stops, pad=pad, tokenizer=self.tokenizer, **options)
-        return [
-            Reply(self.tokenizer.decode(each.ids, clean_up_tokenization_spaces=False), each.cut) for each in answers
-        ]
+        return [self.reply(each.ids, each.cut) for each in answers]
+
+    def reply(self, ids: list[int], cut: bool) -> Reply:
+        return Reply(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False), cut)
 
     @property
     def references(self) -> list[str]:
@@ -55,8 +58,8 @@ class Exam:
         openings = [self.tokenizer.decode(each.ids[-12:]).rstrip().endswith("<think>") for each in self.questions]
         return [final_answer("<think>" * opened + reply.text) for opened, reply in zip(openings, replies, strict=True)]
 
-    def marks(self, replies: list[Reply]) -> list[float]:
-        """NaN for a row that the user's function passes over."""
+    def marks(self, replies: list[Reply], some: bool = True) -> list[float]:
+        """NaN for a row that the user's function passes over. With `some`, it may not pass over all."""
         if not callable(self.scorer):
             return list(map(SCORERS[str(self.scorer)], self.answers(replies), self.references))
         rows = [question.row or {} for question in self.questions]
@@ -76,7 +79,7 @@ class Exam:
                 f"The scorer {scorer_name(self.scorer)} failed ({type(error).__name__}: {error}). It must take "
                 "prompts, completions and **columns, and return a list of numbers."
             ) from error
-        if len(marks) != len(rows) or not any(map(math.isfinite, marks)):
+        if len(marks) != len(rows) or (some and not any(map(math.isfinite, marks))):
             raise UserError(f"The scorer {scorer_name(self.scorer)} must return a number for each of {len(rows)} rows.")
         return marks
 

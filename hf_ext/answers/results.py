@@ -21,16 +21,15 @@ def results(exam: Exam, labels: list[str] | None, replies: dict[str, list[Reply]
         found["majority"] = {"label": labels[0], "score": fmean(exact(labels[0], each) for each in exam.references)}
     for model, own in replies.items():
         marks, pairs = exam.marks(own), list(zip(exam.answers(own), exam.references, strict=True))
-        given = list(filter(math.isfinite, marks))
-        found[model] = {
-            "score": fmean(given),
-            "interval": interval(given),
-            "rows": len(given),
-            "cut": sum(reply.cut for reply in own),
-            "marks": [mark if math.isfinite(mark) else None for mark in marks],
-            **(_by_label(pairs, labels) if labels else _by_part(pairs, exam.scorer)),
-        }
+        found[model] = summary_of(marks, sum(reply.cut for reply in own))
+        found[model] |= _by_label(pairs, labels) if labels else _by_part(pairs, exam.scorer)
     return found
+
+
+def summary_of(marks: list[float], cut: int = 0) -> dict[str, Any]:
+    given = list(filter(math.isfinite, marks))
+    known = [mark if math.isfinite(mark) else None for mark in marks]
+    return {"score": fmean(given), "interval": interval(given), "rows": len(given), "cut": cut, "marks": known}
 
 
 def interval(marks: list[float]) -> tuple[float, float]:

@@ -31,6 +31,7 @@ from hf_ext.runner.starting_point import load_with_origins
 from hf_ext.step.rows.plan import shared_prefix_share
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
+from hf_ext.trainer.workload import example_lengths
 
 EXAMPLES = 3
 CURVE_POINTS = 100
@@ -74,14 +75,17 @@ def inspect(recipe: Recipe, tokenizer: Any, data: PreparedData, gpus: int | None
     batches = step_batches(recipe, data, tokenizer, vars(args))
     batches = replace(batches, examples_per_step=machine.examples_per_step, accumulation=1)
     model = empty_model(recipe.model, tokenizer, machine.dtype)
-    longest = int(lengths_of(data.epochs(None)).max()) if data.epochs else data.summary.max_length
+    longest = data.summary.max_length
+    if pool := data.epochs and data.epochs(None):  # A pair's answers are computed together, after one prompt.
+        longest = int((lengths_of(pool) + example_lengths(pool, "rejected")).max())
+    longest += recipe.settings.get("max_completion_length", 0)
     return Findings(
         name=recipe.name,
         settings=changed_settings(recipe),
         data=data.summary,
         trained_share=data.summary.trained_share,
         shared_prefix_share=_prefix_share(batches),
-        examples=[spans(row, tokenizer) for row in _examples(batches)],
+        examples=[spans(row, tokenizer) for row in _examples(batches, data)],
         schedule=_schedule(recipe, args, batches, machine.processes),
         parameters=sum(p.numel() for p in model.parameters()),
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -95,11 +99,14 @@ def _prefix_share(batches: StepBatches) -> float:
     return shared_prefix_share([[ids[:length] for ids, length in step] for step in unpadded])
 
 
-def _examples(batches: StepBatches) -> list[Any]:
-    """Spread over the data, which is in source order."""
+def _examples(batches: StepBatches, data: PreparedData) -> list[Any]:
+    """Spread over the data, which is in source order. Marked answers are shown of both kinds."""
     if batches.is_stream:
         return list(islice(batches.dataset, EXAMPLES))
-    return [batches.dataset[index] for index in _spread(len(batches.dataset), EXAMPLES)]
+    rows = [batches.dataset[index] for index in _spread(len(batches.dataset), EXAMPLES)]
+    if any(source.undesirable for source in data.summary.sources) and len({row["desirable"] for row in rows}) == 1:
+        rows.append(next(row for row in batches.dataset if row["desirable"] != rows[0]["desirable"]))
+    return rows
 
 
 def _schedule(recipe: Recipe, args: Any, batches: StepBatches, processes: int) -> Schedule:

@@ -10,25 +10,33 @@ from rich.text import Text
 
 from hf_ext.commands.findings import Findings, Memory, Schedule
 from hf_ext.commands.terminal import plain_console
+from hf_ext.recipe.objectives import Objective, objective_named
 from hf_ext.report.excerpts import Span, shorten
 from hf_ext.system.bundled import RECIPES
 from hf_ext.system.console import printable
 
 LABEL_WIDTH = 10
 CHART_WIDTH = 60
-TRAINED = "bold green"
+TRAINED, BAD = "bold green", "bold red"
+LEGENDS = {
+    "example": "The trained tokens look ",
+    "pair": "The chosen answer looks ",
+    "marked answer": "A good answer looks ",
+    "prompt": "The model writes its own answers. What they are scored against looks ",
+}
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
 def show(found: Findings) -> None:
     console = plain_console()
     in_color = console.color_system is not None and not console.no_color
+    objective = objective_named(found.settings.get("objective"))
     sections = {
         "Settings": _settings(found),
         "Data": _data(found),
         "Lengths": _lengths(found),
-        "Examples": _examples(found.examples, in_color),
-        "Steps": _steps(found.schedule),
+        "Examples": _examples(found.examples, objective, in_color),
+        "Steps": _steps(found.schedule, objective),
         "Model": [_parameters(found)],
         "Memory": _memory(found.memory),
     }
@@ -81,22 +89,23 @@ def _lengths(found: Findings) -> Iterator[RenderableType]:
     yield from _bars(counts, "1", f"{lengths.histogram[-1][0]:,} tokens")
 
 
-def _examples(examples: list[list[Span]], in_color: bool) -> Iterator[RenderableType]:
-    def styled(text: str, trained: bool) -> Text:
+def _examples(examples: list[list[Span]], objective: Objective, in_color: bool) -> Iterator[RenderableType]:
+    def styled(text: str, trained: bool, bad: bool = False) -> Text:
         if in_color:
-            return Text(text, TRAINED if trained else "dim")
-        return Text(f"⟦{text}⟧" if trained else text)
+            return Text(text, BAD if bad else TRAINED if trained else "dim")
+        return Text(f"⟪{text}⟫" if bad else f"⟦{text}⟧" if trained else text)
 
-    yield Text.assemble("The trained tokens look ", styled("like this", True), ", and ↵ is a line break.")
+    bad: list[Text] = [Text(", one to avoid "), styled("like this", True, True)] if objective.ranks else []
+    yield Text.assemble(LEGENDS[objective.example], styled("like this", True), *bad, ", and ↵ is a line break.")
     for example in examples:
         yield ""
         shown = example if len(example) <= 7 else [*example[:4], Span(" … more turns … ", False), *example[-3:]]
-        yield Text().join(styled(printable(shorten(s.text, 300)).replace("\n", "↵"), s.trained) for s in shown)
+        yield Text().join(styled(printable(shorten(s.text, 300)).replace("\n", "↵"), s.trained, s.bad) for s in shown)
 
 
-def _steps(schedule: Schedule) -> Iterator[RenderableType]:
+def _steps(schedule: Schedule, objective: Objective) -> Iterator[RenderableType]:
     epochs = f", {schedule.epochs:.3g} epoch{'s' * (schedule.epochs != 1)}" if schedule.epochs else ""
-    yield f"{schedule.steps:,} steps of {schedule.examples_per_step:,} examples{epochs}"
+    yield f"{schedule.steps:,} steps of {schedule.examples_per_step:,} {objective.example}s{epochs}"
     warmup = f", {schedule.warmup_steps:,} steps of warm-up" if schedule.warmup_steps else ""
     yield f"learning rate {schedule.learning_rate:g}, {schedule.kind.replace('_', ' ')}{warmup}"
     rates = [schedule.curve[column * len(schedule.curve) // CHART_WIDTH][1] for column in range(CHART_WIDTH)]

@@ -14,6 +14,7 @@ from hf_ext.engines.settings import machine_settings, settle_settings
 from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.recipe.fields import Recipe
+from hf_ext.runner.inputs import in_even_batches
 from hf_ext.runner.start import training_arguments
 from hf_ext.step.layers.lora import is_plain_lora
 from hf_ext.step.memory.budget import MB, budget_bytes
@@ -34,6 +35,7 @@ class Machine:
         # With no launcher, a run starts one process on each GPU.
         self.processes = gpus or (1 if training.get("use_cpu") else max(1, torch.cuda.device_count()))
         launched = bool(gpus) or self.processes > 1
+        recipe = in_even_batches(recipe, self.processes)
         size = recipe.run.examples_per_step
         one = replace(recipe, run=replace(recipe.run, examples_per_step=size and math.ceil(size / self.processes)))
         # What this one process lacks, such as a launcher, says nothing about the processes of the run.
@@ -43,7 +45,7 @@ class Machine:
         fitted = replace(one, training={"bf16": False, "fp16": False} | settings)
         self.args = training_arguments(recipe, "outputs", settle_settings(fitted))
         batch = self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
-        self.examples_per_step = size or batch * self.processes
+        self.examples_per_step = size or batch * self.processes // recipe.settings.get("num_generations", 1)
 
         self.deepspeed = read_deepspeed(training["deepspeed"]) if launched and training.get("deepspeed") else None
         fsdp = read_object("fsdp_config", training.get("fsdp_config") or {})
@@ -70,6 +72,7 @@ class Machine:
         footprint = self.footprint(model, longest, held_out)
         work, engine, limit = footprint.work, footprint.work.engine, self.args.max_memory_MB
         budget = (limit or ASSUMED_GPU_MB) * MB if self.gpus else budget_bytes(self.args.device, limit)
+        reference = self._reference_bytes(model, engine)
         if reason := self._stock_reason(model, work):
             unasked = footprint.layers * model.supports_gradient_checkpointing
             plan = Plan(
@@ -78,8 +81,9 @@ class Machine:
             estimate = footprint.estimate_stock(plan.checkpointed_layers)
         else:
             plain_lora = any(map(is_plain_lora, model.modules())) and _quantization(self.recipe, model)[0] != 8
-            plan = footprint.choose(work.techniques(plain_lora), budget)
+            plan = footprint.choose(work.techniques(plain_lora), budget - reference)
             estimate = footprint.estimate(plan)
+        estimate = replace(estimate, weights=estimate.weights + reference)
         host = footprint.state.host
         host_budget = budget_bytes(torch.device("cpu")) // self.processes if host and not self.gpus else None
         return Memory(
@@ -97,6 +101,15 @@ class Machine:
             host_MB=-(-host // MB),
             host_budget_MB=host_budget and host_budget // MB,
         )
+
+    def _reference_bytes(self, model: Any, engine: Engine) -> int:
+        """Full tuning that is held to its start keeps a second copy of the model."""
+        if self.recipe.model.finetune_type != "full" or not self.recipe.settings.get("beta"):
+            return 0
+        size = (
+            model.num_parameters() * self.dtype.itemsize if engine.name == "deepspeed" else model.get_memory_footprint()
+        )
+        return size // (engine.ranks if engine.stage == 3 else 1)
 
     def _stock_reason(self, model: Any, work: Workload) -> str | None:
         """What shows without weights. The run's probe may find more."""

@@ -23,11 +23,12 @@ from hf_ext.system.atomic import atomic
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError
 
-SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "length": pa.int32()})
-_HASHES = ("key", "mark", "prompt_key", "context_key", "answer_key")
-_COPIED = {"length": "i4", "cut": "?", "asked": "i4", "answered": "i4", **dict.fromkeys(_HASHES, "u8")}
+_IDS = pa.list_(pa.int32())
+SCHEMA = pa.schema({"input_ids": _IDS, "labels": _IDS, "length": pa.int32(), "rejected": _IDS, "desirable": pa.bool_()})
+_HASHES = ("key", "mark", "prompt_key", "context_key", "answer_key", "rejected_key")
+_COPIED = {"length": "i4", "cut": "?", "desirable": "?", "asked": "i4", "answered": "i4"} | dict.fromkeys(_HASHES, "u8")
 ROW = np.dtype([("examples", "i4"), *_COPIED.items()])
-EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4")])
+EXAMPLE = np.dtype([("length", "i4"), ("trained", "i4"), ("rejected", "i4")])
 PLACES_SHOWN = 5
 DAYS_KEPT = 30  # since an entry's last use
 
@@ -145,9 +146,12 @@ def _write(sink: Any, fill: Fill, special_ids: list[int]) -> tuple[np.ndarray, n
             trained = labels != -100
             trained[offsets[:-1]] = False  # Nothing predicts an example's first token.
             counts["trained"] = np.add.reduceat(trained, offsets[:-1], dtype=np.int32)
+            owners = [row for row in chunk for _ in row.examples]
+            counts["rejected"] = [len(row.rejected) for row in owners]
             examples.append(counts)
             specials.update(np.unique(ids[np.isin(ids, special_ids)]).tolist())
             lists = [pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)]
-            writer.write_batch(pa.record_batch([*lists, pa.array(counts["length"])], schema=SCHEMA))
+            judged = [pa.array([row.rejected for row in owners], _IDS), pa.array([row.desirable for row in owners])]
+            writer.write_batch(pa.record_batch([*lists, pa.array(counts["length"]), *judged], schema=SCHEMA))
     findings.stops, findings.special_ids = sorted(stops), sorted(specials)
     return np.concatenate(rows), np.concatenate(examples), findings

@@ -13,6 +13,9 @@ from hf_ext.data.read.json_rows import DECODER, TOO_DEEP, WrittenFloat, check_de
 from hf_ext.data.read.row import RowError
 
 MISSING: Any = object()
+_GOOD = ["👍", "up", "thumbs_up", "thumb_up", "+1", "yes", "y", "good", "like", "liked", "positive"]
+_BAD = ["👎", "down", "thumbs_down", "thumb_down", "-1", "no", "n", "bad", "dislike", "disliked", "negative"]
+_MARKS = {word.replace("_", ""): word in _GOOD for word in _GOOD + _BAD}
 _PIECE = re.compile(r"(\$*)\{(?!\{) *(\w[^{}\":,\n]*?) *\}|\{\{?|\}|[^{}]")
 
 
@@ -50,6 +53,12 @@ def as_flag(value: Any) -> bool | None:
     if isinstance(value, str):
         return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(plain(value[:9]))
     return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
+
+
+def as_mark(value: Any) -> bool | None:
+    """A flag, or a thumb as people type it."""
+    text = re.sub("[ _\ufe0f\U0001f3fb-\U0001f3ff]|(?<=s)-|\\.0$", "", str(value)[:20].strip().lower())
+    return _MARKS.get(text, as_flag(value))
 
 
 def is_blank(value: Any) -> bool:

@@ -17,6 +17,7 @@ from hf_ext.data.template_advice import template_advice
 from hf_ext.data.templates import adds_bos, input_separator
 from hf_ext.data.words import Text, WordTokenizer
 from hf_ext.data.workers import map_chunks
+from hf_ext.recipe.objectives import SFT, Objective
 from hf_ext.system.errors import UserError
 
 CHUNK_ROWS = 256
@@ -40,6 +41,9 @@ class Encoded(NamedTuple):
     opening: tuple[str, str] | None = None  # a conversation's system prompt, and its template's variables as JSON
     asked: int = 0  # where a conversation's last trained answer starts, in tokens; 0 unless all of it is there
     answered: int = 0  # where it ends
+    desirable: bool = True
+    rejected: np.ndarray = np.empty(0, np.int32)  # of a pair, the tokens that take the place of the trained ones
+    rejected_key: int = 0
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Encoder:
     train_on: str
     processes: int = 1
     marks: bool = False  # Only a stream needs them.
+    objective: Objective = SFT
 
     def __post_init__(self) -> None:
         self.bos = [self.tokenizer.bos_token_id] if adds_bos(self.tokenizer) else []
@@ -74,10 +79,19 @@ class Encoder:
         return mapper(partial(self.encode, shape=shape), chunked(rows), self.processes)
 
     def encode(self, rows: list[Row], shape: Shape) -> list[Encoded]:
+        found = self._encode(rows, shape)
+        if self.objective.samples:  # A reward needs the whole answer to compare with.
+            return [row if row.asked else row._replace(examples=[], cut=False) for row in found]
+        if self.objective.example == "pair":
+            rejected = self._encode([row._replace(desirable=False) for row in rows], shape)
+            return list(map(_paired, found, rejected))
+        return found
+
+    def _encode(self, rows: list[Row], shape: Shape) -> list[Encoded]:
         items = []
         try:
             for row in rows:
-                parsed = shape.parse(row.values, self.separator)
+                parsed = shape.parse(row.values, self.separator, rejected=not row.desirable)
                 items.append((*self._item(row, parsed, shape), _mark(parsed) if self.marks else 0, parsed))
             texts = [item.text if isinstance(item, Rendered) else item for _, item, *_ in items]
             encodings = iter(self.words.encode([text for text in texts if isinstance(text, str)]))
@@ -95,7 +109,7 @@ class Encoder:
                     answers = list(self.words.overlapping(text, item.spans))
                     whole = self._cut(row, key, *self._mask(answers, text))
                     found = self._traits(parsed, item, answers[-1] if answers else None)
-                    encoded.append(whole._replace(mark=mark, **found))
+                    encoded.append(whole._replace(mark=mark, desirable=row.desirable, **found))
         except UnknownKey as error:
             raise UserError(f"{row.place}: {error} To go without it, add to the recipe:\n  {shape.as_line}") from None
         except RowError as error:
@@ -195,6 +209,28 @@ class Encoder:
         if row.piece:
             return [Encoded(row.place, _key(w[0].tobytes()), len(w[0]), [w], stops=stops) for w in windows]
         return [Encoded(row.place, key, len(ids), windows, stops=stops)]
+
+
+def _paired(chosen: Encoded, rejected: Encoded) -> Encoded:
+    """One example, trained from the start of the answer or, as in TRL, from where the two part if that is earlier."""
+    both = chosen._replace(length=max(chosen.length, rejected.length), rejected_key=rejected.key, examples=[])
+    if not rejected.key or chosen.prompt_key != rejected.prompt_key:
+        return Encoded(chosen.place, 0, 0, [])
+    if not (chosen.examples and rejected.examples):
+        return both._replace(cut=False)
+    (good, start), (bad, other_start) = (answer_in(*row.examples[0]) for row in (chosen, rejected))
+    if np.array_equal(good, bad):
+        return both._replace(cut=False, key=chosen.key * chosen.cut)
+    start = min(start, other_start)
+    start = int(np.append(good[:start] != bad[:start], True).argmax())
+    labels = np.where(np.arange(len(good)) < start, np.int32(-100), good)
+    return both._replace(examples=[(good, labels)], rejected=bad[start:], cut=chosen.cut or rejected.cut)
+
+
+def answer_in(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
+    """An example's ids up to its last trained one, and the place of its first."""
+    trained = np.flatnonzero(labels != -100)
+    return ids[: trained[-1] + 1], int(trained[0])
 
 
 def _key(content: bytes) -> int:

@@ -8,17 +8,18 @@ from functools import cached_property
 from typing import Any
 
 from hf_ext.data import cells
-from hf_ext.data.cells import MISSING, Template, as_flag, is_blank, look_up, opened, quoted
+from hf_ext.data.cells import MISSING, Template, as_mark, is_blank, look_up, opened, quoted
 from hf_ext.data.conversation import is_answered, is_chat
 from hf_ext.data.detect import detect_shape, stated_parts, unknown_name
 from hf_ext.data.encode import chunked
 from hf_ext.data.guess import ANSWERS, Column, guess_columns
 from hf_ext.data.leftovers import Leftovers, recipe_line
-from hf_ext.data.prompting import SYSTEM, Prompting
+from hf_ext.data.prompting import SYSTEM, UNASKED, Prompting
 from hf_ext.data.read.row import Row, RowError
 from hf_ext.data.read.sources import DataFile
 from hf_ext.data.shapes import Shape, names_in
 from hf_ext.recipe.fields import DataArguments, Source
+from hf_ext.recipe.objectives import SFT, objective_named
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 
@@ -35,6 +36,9 @@ class Feed:
     for_eval: bool
     data: DataArguments
     _said: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.objective = objective_named(self.data.objective)
 
     @cached_property
     def head(self) -> list[Row]:
@@ -65,7 +69,9 @@ class Feed:
         try:
             shape = self._detect()
             shape = replace(shape, system_prompt=data.system_prompt, template_kwargs=data.chat_template_kwargs or {})
+            shape = replace(shape, asks=self.objective.samples)
             leftovers = Leftovers(shape, self.source, data, [row.values for row in self.head])
+            leftovers.require(self.objective)
             return replace(leftovers.shape, as_line=leftovers.line(leftovers.essentials))
         except RowError as error:
             raise UserError(f"{self.files[0].name}: {error}") from None
@@ -81,6 +87,7 @@ class Feed:
         }
         if shape.is_chat:
             more |= {"system_prompt": shape.system_prompt, "chat_template_kwargs": shape.template_kwargs}
+        more["objective"] = self.objective is not SFT and self.data.objective
         return [shape.required, optional, *([part, how] for part, how in more.items() if how)]
 
     def prompting(self, shared: dict[str, Any], input_separator: str) -> Prompting:
@@ -111,23 +118,28 @@ class Feed:
         judged = len(self.head) if not files or files[0] is self.files[0] else 0
         mark = shape.made.get("desirable") or next(iter(shape.optional.get("desirable", [])), None)
         nested = [name for name in shape.fields if "." in name]
-        rejected = read = 0
+        keeps_bad = self.objective.example == "marked answer"
+        left_out = read = 0
         for number, whole in enumerate(self._read(notes, files or self.files)):
             try:
                 if number >= judged and (late := leftovers.check(whole.values)):
                     self._note(f"{self.name}: read without {quoted(late)}, first seen in {whole.place}.", notes)
                 for row in _spread(whole, nested) if nested else (whole,):
                     read += 1
-                    if isinstance(mark, str) and not _is_desirable(row, mark):
-                        rejected += 1
+                    marked = _mark_of(row, mark) if isinstance(mark, str) else True
+                    if marked is (None if keeps_bad else False):
+                        left_out += 1
+                    elif keeps_bad and shape.name == "preference":
+                        yield from (row, row._replace(desirable=False))
                     else:
-                        yield row
+                        yield row._replace(desirable=False) if marked is False else row
             except RowError as error:
                 raise UserError(f"{whole.place}: {error}") from None
-        if rejected == read:
-            raise UserError(f'{self.name}: "{mark}" is false in every row, which leaves nothing to train on.')
-        if rejected:
-            self._note(f'{self.name}: {rejected:,} of {read:,} rows are left out, since "{mark}" is false.', notes)
+        why = f'"{mark}" is {"empty" if keeps_bad else "false"}'
+        if left_out == read:
+            raise UserError(f"{self.name}: {why} in every row, which leaves nothing to train on.")
+        if left_out:
+            self._note(f"{self.name}: {left_out:,} of {read:,} rows are left out, since {why}.", notes)
 
     def _note(self, note: str, notes: list[str]) -> None:
         """A stream has been summarized by the time that most of it is read."""
@@ -154,6 +166,11 @@ class Feed:
         if not (shape or stated or source.format) and len(whole) == 1:  # Messages are known under any name.
             shape = detect_shape(columns, replace(source, columns={"messages": whole[0]}))
             shape = shape and replace(shape, settled=False)
+        if not shape and self.objective.samples and "completion" not in stated:  # The scorer may need no answer.
+            asking = replace(source, columns=(source.columns or {}) | {"completion": UNASKED})
+            if shape := detect_shape([*columns, UNASKED], asking):
+                required = {part: name for part, name in shape.required.items() if part != "completion"}
+                shape = replace(shape, required=required, settled=bool(stated))
         if not shape:
             problem = f"the columns {quoted(columns)} make no {source.format or 'known'} shape"
         elif not (problem := self._misfit(shape, chats)):
@@ -196,8 +213,8 @@ def _has(row: Row, name: str) -> bool:
     return any(look_up(values, name) is not MISSING for values in cells.spread(row.values, name))
 
 
-def _is_desirable(row: Row, name: str) -> bool:
+def _mark_of(row: Row, name: str) -> bool | None:
     value = look_up(row.values, name)
-    if as_flag(value) is None and not is_blank(value):
-        raise RowError(f'"{name}" is {cells.as_json(value)[:60]}, but a mark is true or false, or 1 or 0.')
-    return as_flag(value) is not False
+    if (mark := as_mark(value)) is None and not is_blank(value):
+        raise RowError(f'"{name}" is {cells.as_json(value)[:60]}, but a mark is true or false, 1 or 0, or up or down.')
+    return mark

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hf_ext.data.cells import as_flag, as_json, is_blank, opened, plain
+from hf_ext.data.cells import as_flag, as_json, as_mark, is_blank, opened, plain
 from hf_ext.data.conversation import MEDIA, is_answered, is_chat
 from hf_ext.data.detect import PARTS, RARER
 
@@ -31,7 +31,7 @@ PASSAGES += _words("support knowledge premise input dialogue transcript", *OPTIO
 REASONING = _words("reasoning rationale cot thinking think thought explanation exp solution scratchpad")
 WRONG = _words("incorrect wrong rejected distractor")
 PREFERENCES = _words("label desirable kto thumb up liked like good ok helpful correct accepted approved preferred")
-PREFERENCES += _words("chosen reward rating feedback upvote")
+PREFERENCES += _words("chosen reward rating feedback upvote vote")
 GRADES = _words("topic type kind domain level difficulty score")  # metadata, unless a text has nothing else
 METADATA = _words(
     "id idx index uid uuid qid pubid hash fingerprint seed url link source src origin original date time timestamp",
@@ -94,7 +94,7 @@ class Column:
 
     @property
     def is_marks(self) -> bool:
-        flags = set(map(as_flag, self.values))
+        flags = set(map(as_mark if self.says(PREFERENCES) else as_flag, self.values))
         varies = len(flags) == 2 and (not self.is_metadata or self.says(["score"]))
         return None not in flags and (varies or self.says(PREFERENCES))
 

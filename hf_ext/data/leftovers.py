@@ -7,17 +7,17 @@ from functools import lru_cache
 from typing import Any
 
 from hf_ext.data import guess
-from hf_ext.data.cells import as_json, quoted
+from hf_ext.data.cells import Template, as_json, quoted
 from hf_ext.data.conversation import Conversation
 from hf_ext.data.detect import detect_shape
 from hf_ext.data.read.row import RowError
 from hf_ext.data.shapes import Shape
 from hf_ext.recipe.fields import DataArguments, Source
+from hf_ext.recipe.objectives import SFT, Objective
 from hf_ext.recipe.values import as_written
 from hf_ext.system.errors import UserError
 
 MOST_COLUMNS = 1000
-_SFT = '"objective": "sft"'
 
 
 @dataclass
@@ -37,8 +37,12 @@ class Leftovers:
             self._add(values)
         parts = {**self.shape.parts_among(self.head), **self.shape.made}
         for part in parts.keys() & {"rejected", "desirable"} if not self.data.objective else ():
-            line = self.line(self.essentials | (self.source.columns or {}) | {part: None})
-            choices = {"To train the preferred answers alone": _SFT, "To leave that column out": line}
+            line = self.line(self.essentials | self._stated | {part: None})
+            choices = {
+                "To learn from both kinds of answer": f'"objective": "{"dpo" if part == "rejected" else "kto"}"',
+                "To train the preferred answers alone": '"objective": "sft"',
+                "To leave that column out": line,
+            }
             raise _refusal(f"these are preference rows, with the column {as_json(parts[part])}", choices)
         # Under another name, true may mean anything, such as that an answer is toxic.
         usual = [
@@ -48,6 +52,30 @@ class Leftovers:
             self.shape = replace(self.shape, optional=self.shape.optional | {"desirable": usual}, _found={})
             del self._columns[usual[0]]
         self._judge(self._columns, objective_suffices=len(usual) == 1)
+
+    def require(self, objective: Objective) -> None:
+        """Refuse rows that lack what the objective learns from."""
+        shape, name = self.shape, self.data.objective
+        parts = {**shape.parts_among(self.head), **shape.made}
+        if objective is not SFT and not shape.is_chat:
+            raise RowError(f'{name} needs prompts, and these are {shape.name} rows. Name theirs in "columns".')
+        if objective.ranks and isinstance(parts.get("chosen"), Template):
+            raise RowError("answer_template would make the chosen answer unlike the rejected one. Remove it.")
+        if not objective.ranks or "rejected" in parts or ("desirable" in parts and objective.example != "pair"):
+            return
+        if "desirable" in parts:
+            raise _refusal(
+                "dpo needs pairs, and each row has one marked answer", {"To use marks": '"objective": "kto"'}
+            )
+        wanted, example = '"chosen" and "rejected"', {"prompt": "COLUMN", "chosen": "COLUMN", "rejected": "COLUMN"}
+        if objective.example != "pair":
+            mark = next((name for name, column in self._columns.items() if column.is_marks), "COLUMN")
+            wanted, example = "a column of good and bad marks", self.essentials | self._stated | {"desirable": mark}
+        names = quoted({name: None for row in self.head for name in row})
+        raise RowError(
+            f"{name} needs {wanted}, and the columns are {names}. Say which holds what, by adding a line such as this "
+            f'to the recipe:\n  "columns": {as_json(example)}'
+        )
 
     def check(self, values: dict[str, Any]) -> list[str]:
         """Judge a later row as the first were, and name the columns that are new in it."""
@@ -64,6 +92,10 @@ class Leftovers:
 
     def line(self, columns: dict[str, Any]) -> str:
         return recipe_line(self.source, self.data, columns, {name for row in self._rows for name in row})
+
+    @property
+    def _stated(self) -> dict[str, Any]:
+        return self.source.columns or {}
 
     @property
     def _rows(self) -> list[dict[str, Any]]:
@@ -127,18 +159,19 @@ class Leftovers:
 
         choices = {}
         if marks := sorted(named(guess.MARK), key=self._is_usual, reverse=True):
-            keys = [] if self.data.objective else [_SFT]
-            keys += (
-                [] if objective_suffices and keys and len(kinds) == 1 else [self.line(wanted | {"desirable": marks[0]})]
-            )
-            choices[f'To train only the answers whose "{marks[0]}" is true'] = ", ".join(keys)
+            naming = [self.line(wanted | {"desirable": marks[0]})]
+            naming = [] if objective_suffices and not self.data.objective and len(kinds) == 1 else naming
+            purposes = {"kto": f'To learn which answers "{marks[0]}" calls good and which bad'}
+            purposes["sft"] = f'To train only the answers whose "{marks[0]}" is true'
+            for name in ["kto" if self.data.objective == "kto" else "sft"] if self.data.objective else purposes:
+                choices[purposes[name]] = ", ".join([f'"objective": "{name}"'] * (not self.data.objective) + naming)
         if wanted != without:
             choices[f"To use {quoted(n for n in kinds if as_json(n) in as_json(wanted))}"] = self.line(wanted)
         if prose := [n for n in named(guess.ANSWER) if (c := self._columns[n]).is_prose and not c.says(guess.ANSWERS)]:
             choices[f"To train {quoted(prose)} as more of the text"] = self.line({"text": [parts["text"], *prose]})
         choices["If the marks mean something else" if marks else "To go without"] = self.line(without)
-        if marks and not self._is_usual(marks[0]):  # The likeliest choice comes first.
-            choices = dict([*choices.items()][1:]) | choices
+        if marks and not self._is_usual(marks[0]) and self.data.objective != "kto":  # The likeliest comes first.
+            choices = {purpose: line for purpose, line in choices.items() if purpose not in purposes.values()} | choices
         found = "; ".join(f"{quoted([name])} looks like {kind}" for name, kind in kinds.items())
         raise _refusal(f"an unused column may be part of the task: {found}", choices)
 

@@ -103,7 +103,7 @@ class StepBatches:
                     yield collate([rows[i] for i in share], self.pad_id)
             return
         table = self.dataset.with_format("arrow")  # Making numpy's rows takes several times as long.
-        order, size = self.epoch_order(), self.examples_per_step
+        order, size = self.epoch_order(self.epoch), self.examples_per_step
         for step in range(self.skipped_steps, self.steps_per_epoch):
             for share in self._shares(order[step * size : (step + 1) * size]):
                 drawn = table[share.tolist()]
@@ -111,11 +111,11 @@ class StepBatches:
                 rows = [{"input_ids": ids.values.to_numpy(), "labels": own.values.to_numpy()} for ids, own in pairs]
                 yield collate(rows, self.pad_id)
 
-    def epoch_order(self) -> np.ndarray:
-        """TokenRow numbers in the order of this epoch; each run of `examples_per_step` is a step."""
+    def epoch_order(self, epoch: int) -> np.ndarray:
+        """Row numbers in the order of an epoch; each run of `examples_per_step` is a step."""
         if self.order == "sequential":
             return np.arange(len(self.dataset))
-        rng = np.random.default_rng([self.seed, self.epoch])
+        rng = np.random.default_rng([self.seed, epoch])
         order = rng.permutation(len(self.dataset))
         if self.order == "random":
             return order
@@ -179,7 +179,12 @@ class StepBatches:
 def lengths_of(dataset: Any) -> np.ndarray:
     """Reading the column through the data set's row numbers would gather it one row at a time."""
     lengths = dataset.data.column("length").to_numpy()
-    return lengths if dataset._indices is None else lengths[dataset._indices.column(0).to_numpy()]
+    return lengths if dataset._indices is None else lengths[numbers_of(dataset)]
+
+
+def numbers_of(view: Any) -> np.ndarray:
+    """Which rows of the underlying table a data set shows."""
+    return view._indices.column(0).to_numpy()
 
 
 def _chunks(rows: Iterable[TokenRow], size: int) -> Iterator[list[TokenRow]]:

@@ -26,6 +26,7 @@ from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
 from hf_ext.data.workers import default_processes
 from hf_ext.recipe.fields import DataArguments
+from hf_ext.recipe.objectives import objective_named
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import RunError, UserError
 
@@ -34,12 +35,16 @@ STREAM_HEAD = 2000  # the rows of a stream that are read at the start, for the s
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedData:
-    """Rows hold `input_ids`, `labels` (unshifted; -100 where nothing is trained) and `length`."""
+    """Rows hold `input_ids`, `labels` (unshifted; -100 where nothing is trained) and `length`.
+
+    All but a stream's also hold `desirable` and `rejected`, as in Encoded.
+    """
 
     train: Any  # a datasets.Dataset in source order; with `streaming`, a Stream: iterable, without a length
     epochs: Epochs | None  # gives `train` for epoch 0, and the examples of each later one; None for a stream
     eval: dict[str, Any]  # a datasets.Dataset for each source's name; empty when nothing is held out
     questions: Questions  # of `eval`; with `to_score`, of `train`
+    prompts: Questions  # of all rows that an epoch may train on
     fingerprint: str  # changes when the data, the tokenizer or a setting changes the examples
     summary: DataSummary
     stop_token_ids: list[int]  # the tokens that end a trained answer
@@ -83,7 +88,7 @@ def prepare_data(
         if not feed.shape.is_chat and data.system_prompt:
             notes.append(f"{feed.name}: system_prompt does not apply to {feed.shape.name} rows.")
     processes = data.dataset_num_proc or (1 if data.streaming else default_processes())
-    encoder = Encoder(tokenizer, max_length, data.train_on, processes, marks=data.streaming)
+    encoder = Encoder(tokenizer, max_length, data.train_on, processes, data.streaming, objective_named(data.objective))
     settings = key_of(encoder.settings)
 
     parts = [_tokenize(feed, data, encoder, root, settings) for feed in feeds]
@@ -121,6 +126,7 @@ def prepare_data(
         epochs=epochs,
         eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
         questions=trained if to_score else Questions(parts, [part.eval_rows for part in parts], tokenizer),
+        prompts=Questions(training, [part.pool for part in training], tokenizer),
         fingerprint=fingerprint,
         summary=summary,
         stop_token_ids=sorted(stop for stop in stops if stop is not None),
@@ -130,10 +136,11 @@ def prepare_data(
 
 def dump_examples(prepared: PreparedData, path: str | Path) -> int:
     """Write each training example as a JSON line, in source order, and return how many there are."""
-    count = 0
+    count, marked = 0, any(source.undesirable for source in prepared.summary.sources)
     with open(path, "w") as file:
         for row in prepared.train:
-            file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in ("input_ids", "labels")}) + "\n")
+            keys = ["input_ids", "labels", *["rejected"] * bool(row.get("rejected")), *["desirable"] * marked]
+            file.write(json.dumps({key: np.asarray(row[key]).tolist() for key in keys}) + "\n")
             count += 1
     return count
 

@@ -12,7 +12,7 @@ from hf_ext.recipe.fields import Columns, DatasetFormat, Source
 from hf_ext.system.errors import UserError
 
 SYSTEM = "messages"  # stands for the system prompt among a template's variables, none of which has this name
-_UNASKED = "\0"  # the column of the answer that is yet to be generated
+UNASKED = "\0"  # the column of the answer that is yet to be generated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +75,8 @@ class Prompting:
         shape = detect_shape(row, source)
         if not shape or not (shape.name == "preference" or "messages" in shape.required | shape.made):
             columns = {part: how for part, how in (source.columns or {}).items() if part not in (*ANSWERS, "rejected")}
-            row = row | {_UNASKED: ""}
-            shape = detect_shape(row, replace(source, format=None, columns=columns | {"completion": _UNASKED}))
+            row = row | {UNASKED: ""}
+            shape = detect_shape(row, replace(source, format=None, columns=columns | {"completion": UNASKED}))
         if not shape:
             raise RowError('The row has no prompt. Name its column "prompt" or "messages".')
         shape = replace(

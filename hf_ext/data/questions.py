@@ -11,8 +11,10 @@ import numpy as np
 from hf_ext.data import mix
 from hf_ext.data.conversation import final_answer
 from hf_ext.data.selection import Selection
+from hf_ext.data.shapes import NO_ANSWER
 from hf_ext.data.split import ROWS_FOR_EACH_LABEL
 from hf_ext.data.templates import input_separator
+from hf_ext.system.errors import UserError
 
 MOST_LABELS = 300
 LABEL = re.compile(r"[^\n{}]{1,100}")
@@ -27,9 +29,17 @@ class Question:
     row: dict[str, Any] | None = None  # its columns, with `prompt` as TRL would give it
 
 
+def require_answers(questions: list[Question]) -> None:
+    if any(final_answer(each.reference) == NO_ANSWER for each in questions):
+        raise UserError(
+            'Some rows have no answer for a reward to compare with. Name its column, as in "columns": '
+            '{"completion": "COLUMN"}, or set scorer to a function of your own, as file.py:function.'
+        )
+
+
 @dataclass(frozen=True)
 class Questions:
-    """Of the conversations among `rows` whose last answer is whole. Plain text asks nothing."""
+    """Of the conversations among `rows` whose last answer is whole, and not marked as bad. Plain text asks nothing."""
 
     parts: list[Selection]
     rows: list[np.ndarray]  # for each part
@@ -66,7 +76,8 @@ class Questions:
         return sorted(counts, key=lambda label: (-counts[label], label)) if all(map(LABEL.fullmatch, counts)) else None
 
     def _asking(self) -> list[np.ndarray]:
-        return [rows[part.tokens.rows["asked"][rows] > 0] for part, rows in zip(self.parts, self.rows, strict=True)]
+        known = [part.tokens.rows[rows] for part, rows in zip(self.parts, self.rows, strict=True)]
+        return [rows[(own["asked"] > 0) & own["desirable"]] for own, rows in zip(known, self.rows, strict=True)]
 
     def _columns(self, part: Selection, wanted: set[int]) -> Iterator[tuple[int, dict[str, Any]]]:
         shape, separator = part.feed.shape, input_separator(self.tokenizer)

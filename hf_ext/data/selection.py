@@ -167,6 +167,14 @@ def summarize(
     sources = [_source_summary(part, own) for part, own in zip(parts, counts, strict=True)]
     for part, source in zip(parts, sources, strict=True):
         notes = notes + part.feed.notes + part.tokens.findings.notes + _notes(source, max_length, streaming)
+    bad = sum(source.undesirable for source in sources)
+    good = sum(source.examples for source in sources) - bad
+    if parts[0].feed.objective.example == "marked answer":
+        if not (good and bad):
+            raise UserError(f"kto needs both good and bad answers, and all are {'good' if good else 'bad'}. Add some.")
+        rarer, ratio = "undesirable" if bad < good else "desirable", max(good, bad) / min(good, bad)
+        advice = f' "{rarer}_weight": {ratio:.1f} lets both kinds count alike.' * (ratio > 1.5)
+        notes = [*notes, f"{good:,} answers are marked good and {bad:,} bad.{advice}"]
     overlap = 0
     if given := [part.tokens.rows["key"][part.eval_rows] for part in parts if part.feed.for_eval]:
         trained = np.concatenate([part.tokens.rows["key"][part.train_rows] for part in parts])
@@ -189,7 +197,7 @@ def summarize(
 
 def _source_summary(part: Selection, counts: np.ndarray) -> SourceSummary:
     rows = part.tokens.rows
-    keys = np.sort(rows["key"][rows["key"] != 0])
+    keys = np.sort((rows["key"] + 3 * rows["rejected_key"] + rows["desirable"])[rows["key"] != 0])
     return SourceSummary(
         name=part.feed.name,
         shape=part.feed.shape.name,
@@ -197,8 +205,9 @@ def _source_summary(part: Selection, counts: np.ndarray) -> SourceSummary:
         rows=len(rows),
         examples=len(counts),
         eval_examples=int(rows["examples"][part.eval_rows].sum()),
-        tokens=int(counts["length"].sum()),
-        trained_tokens=int(counts["trained"].sum()),
+        tokens=int(counts["length"].sum() + counts["rejected"].sum()),
+        trained_tokens=int(counts["trained"].sum() + counts["rejected"].sum()),
+        undesirable=int((~rows["desirable"][part.train_rows]).sum()),
         cut=int(rows["cut"].sum()),
         dropped=int((rows["examples"] == 0).sum()),
         dropped_at=part.tokens.findings.dropped_at,

@@ -15,6 +15,7 @@ from hf_ext.data.conversation import Conversation, Message, conversation_from, i
 from hf_ext.data.read.row import RowError
 
 ANSWERS = ("completion", "chosen")
+NO_ANSWER = "(no answer)"  # stands where the rows have none, so that the template shows where one would begin
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -34,6 +35,7 @@ class Shape:
     settled: bool = False  # The recipe says what to use, so the rest may be left out.
     as_line: str = ""  # the line of a recipe that would settle it as it is
     system_prompt: str | None = None
+    asks: bool = False  # A row may be a prompt alone.
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     _found: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict, compare=False, repr=False)
 
@@ -49,7 +51,10 @@ class Shape:
     def has(self, part: str) -> bool:
         return part in self.optional or part in self.made
 
-    def parse(self, values: dict[str, Any], input_separator: str) -> Conversation | Tokenized | str:
+    def parse(
+        self, values: dict[str, Any], input_separator: str, rejected: bool = False
+    ) -> Conversation | Tokenized | str:
+        """Of a pair of answers, the chosen one or the `rejected`."""
         parts = {part: values[column] for part, column in self._locate(tuple(values)).items()}
         for part, how in self.made.items():
             if isinstance(how, Template):
@@ -64,8 +69,14 @@ class Shape:
             return _tokenized(parts)
         if isinstance(request := parts.get("input"), dict) and "messages" in request:  # OpenAI's preference rows
             parts = {**parts, **request, "input": None}
+        if rejected and "chosen" in parts:
+            parts["chosen"] = "" if is_blank(parts.get("rejected")) else parts["rejected"]
+        elif self.asks and parts.keys().isdisjoint(ANSWERS):
+            parts["completion"] = NO_ANSWER
         messages = self._messages(parts, input_separator)
-        if "chosen" in parts or "desirable" in parts:  # A preference is about the last answer alone.
+        if self.asks and messages and messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": NO_ANSWER})
+        if "chosen" in parts or "desirable" in parts or self.asks:  # Only the last answer is judged.
             messages = untrained(messages[:-1]) + messages[-1:]
         if "reasoning" in parts and messages and not is_blank(parts["reasoning"]):
             messages[-1]["reasoning_content"] = cells.written(parts["reasoning"], False)

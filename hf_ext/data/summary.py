@@ -28,6 +28,7 @@ class SourceSummary:
     eval_examples: int
     tokens: int  # in `examples`
     trained_tokens: int
+    undesirable: int = 0  # the examples that kto takes as bad
     cut: int  # rows that were longer than max_length and lost their end
     dropped: int  # rows with nothing to train on
     dropped_at: list[str]  # the first few of those, such as "train.jsonl line 7"

@@ -12,6 +12,7 @@ from hf_ext.export import usage
 from hf_ext.export.public import LOCAL, entries, hub_id, is_local, public_prompting, public_settings, source_names
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import may_write_signed, write_signed
+from hf_ext.recipe.objectives import objective_named
 
 RESULTS = {
     "initial_score": "Score before training",
@@ -21,6 +22,7 @@ RESULTS = {
     "verdict": "Compared with the base",
     "initial_eval_loss": "Held-out loss before training",
     "eval_loss": "Held-out loss after training",
+    "eval_rewards/margins": "Held-out margin",
     "merged_eval_loss": "Held-out loss of the merged model",
     "train_loss": "Mean training loss",
     "steps": "Optimizer steps",
@@ -50,6 +52,7 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
     settings, record, metrics = run.read_recipe(), run.read_run(), run.read_metrics()
     public = public_settings(settings, record.unexpanded)
     method = settings.get("finetune_type", "lora")
+    objective = objective_named(settings.get("objective"))
     adapter = method != "full" and not merged
     own_base = adapter and is_local("model_name_or_path", settings["model_name_or_path"])
     metadata = ModelCardData(
@@ -57,7 +60,7 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         datasets=list(filter(None, map(hub_id, entries(public.get("dataset"))))) or None,
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=["hf_ext", *([] if method == "full" else [method])],
+        tags=["hf_ext", *([] if method == "full" else [method]), *([settings["objective"]] if objective.keys else [])],
     )
     loading = usage.ON_OWN_BASE if own_base and repo else usage.ADAPTER if adapter else usage.WHOLE
     example = [loading.format(path=repo or ".", loader=usage.loader(run.merged if merged else run.final))]
@@ -80,6 +83,7 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_text(repo or record.name)}",
         _summary(settings, public["model_name_or_path"], metrics.get("merge_base") if merged else None),
+        *([f"The objective was {objective.title}."] if objective.keys else []),
         "## Use",
         *([OWN_BASE] if own_base else []),
         *([] if repo else ["`path` is this folder, or the repo that holds it."]),

@@ -93,6 +93,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
     )
     rows = held_out_rows(run)
     answers = sample_answers(rows, tokenizer, run.read_run().data["max_length"])
+    supervised = run.read_recipe().get("objective") in (None, "sft")  # Another's held-out loss is not of tokens.
     budget = (run.read_recipe().get("max_memory_MB") or 0) * MB
     # Some models need fp16's precision (Pythia) and some bf16's range, so the other is tried if the first fails.
     dtypes = [torch.float16, torch.bfloat16] if config.dtype == torch.float16 else [torch.bfloat16, torch.float16]
@@ -108,7 +109,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
                 check = MergeCheck(adapted, answers)
                 _write(adapted, tokenizer, origin, draft, dtype, budget)
                 del adapted
-                loss = _checked_loss(draft, arguments, check, rows, budget)
+                loss = _checked_loss(draft, arguments, check, rows if supervised else [], budget)
                 # merged/ is about to change, so no repo holds it, and a kill from here on leaves the merge owed.
                 pushed = {repo: held for repo, held in run.read_run().pushed_to.items() if held != run.merged.name}
                 run.update_run(merged_with=None, pushed_to=pushed)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from hf_ext.recipe.objectives import Objective, objective_named
+
 DatasetFormat = Literal[
     "messages", "sharegpt", "alpaca", "dolly", "orca", "prompt_completion", "question_answer", "text", "tokenized"
 ]
@@ -120,8 +122,10 @@ class DataArguments:
     system_prompt: str | None = key(None, "The system prompt of the conversations that have none.")
     prompt_template: str | None = key(None, "The prompt, as text in which {column} stands for a row's value.")
     answer_template: str | None = key(None, "The answer, written like prompt_template.")
-    objective: Literal["sft"] | None = key(
-        None, "What is learned. Default: sft, but preference data is refused until this is set."
+    objective: Literal["sft", "dpo", "kto", "grpo"] | None = key(
+        None,
+        "What is learned from: answers (sft), pairs of a better and a worse one (dpo), answers marked good or bad "
+        "(kto), or the scorer's rewards (grpo). Default: sft, but preference data is refused until this is set.",
     )
     chat_template: str | None = key(
         None, "chatml, alpaca, one of TRL's such as qwen2_5, or a Jinja file. Default: the tokenizer's own."
@@ -158,6 +162,37 @@ class DataArguments:
 
 
 @dataclass(kw_only=True)
+class ObjectiveArguments:
+    """The settings of dpo, kto and grpo, with TRL's names, meanings and defaults."""
+
+    beta: float | None = key(None, "How firmly the model is held to its start. Default: 0.1, and 0 for grpo.", ge=0)
+    loss_type: str | None | list[str] = key(
+        None, "One of TRL's losses, or for dpo a list to add up. Default: sigmoid for dpo, kto for kto, dapo for grpo."
+    )
+    loss_weights: list[float] | None = key(None, "dpo: the weight of each loss_type. Default: 1 for each.")
+    label_smoothing: float | None = key(None, "dpo: the share of pairs taken to be the wrong way round.", ge=0, lt=0.5)
+    ld_alpha: float | None = key(None, "dpo: the weight of the longer answer's extra tokens. Default: 1.", ge=0, le=1)
+    use_weighting: bool | None = key(None, "dpo: weigh each pair by how likely the model is to write it, as in WPO.")
+    desirable_weight: float | None = key(None, "kto: the weight of a good answer. Default: 1.", ge=0)
+    undesirable_weight: float | None = key(None, "kto: the weight of a bad answer. Default: 1.", ge=0)
+    num_generations: int | None = key(None, "grpo: the answers sampled for each prompt. Default: 8.", ge=2)
+    max_completion_length: int | None = key(None, "grpo: the most tokens in an answer. Default: 512.", ge=1)
+    temperature: float | None = key(None, "grpo: the temperature of sampling, in training alone. Default: 1.", gt=0)
+    top_p: float | None = key(None, "grpo: sample from the likeliest tokens that add up to this.", gt=0, le=1)
+    top_k: int | None = key(None, "grpo: sample from this many of the likeliest tokens. Default: 0, for all.", ge=0)
+    num_iterations: int | None = key(None, "grpo: the steps taken on each set of answers. Default: 1.", ge=1)
+    epsilon: float | None = key(None, "grpo: where a token's change in probability is clipped. Default: 0.2.", ge=0)
+    epsilon_high: float | None = key(None, "grpo: the same for a rise. Default: epsilon.", ge=0)
+    scale_rewards: Literal["group", "batch", "none"] | None = key(
+        None, "grpo: whose standard deviation divides the rewards. Default: group."
+    )
+    importance_sampling_level: Literal["token", "sequence"] | None = key(
+        None, "grpo: whether that change is taken for each token or each answer. Default: token."
+    )
+    mask_truncated_completions: bool | None = key(None, "grpo: learn nothing from answers that were cut.")
+
+
+@dataclass(kw_only=True)
 class RunArguments:
     """The step, the callbacks, and what becomes of the trained model.
 
@@ -177,8 +212,8 @@ class RunArguments:
     )
     scorer: str | None = key(
         None,
-        "How held-out answers are scored: exact, json, tool_calls, number, f1, or file.py:function with TRL's "
-        "reward signature. Default: chosen from the answers.",
+        "How held-out answers are scored, and grpo's rewarded: exact, json, tool_calls, number, f1, or "
+        "file.py:function with TRL's reward signature. Default: chosen from the answers.",
     )
     resume_from_checkpoint: str | None = key(
         None, "A checkpoint, or a folder of them, to go on from. Default: the newest one in output_dir."
@@ -219,6 +254,10 @@ class Recipe:
     unexpanded: dict[str, Any] = field(default_factory=dict)
     files: tuple[Path, ...] = field(default=(), compare=False)  # the recipe's own, and its parents'
     score_function: Any = field(default=None, compare=False)  # given in Python, where `scorer` holds only its name
+
+    @property
+    def objective(self) -> Objective:
+        return objective_named(self.data.objective)
 
     @property
     def data_seed(self) -> int:

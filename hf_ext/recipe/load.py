@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from hf_ext.recipe.fields import Recipe
+from hf_ext.recipe.objectives import objective_named
 from hf_ext.recipe.old_names import todays_name
 from hf_ext.recipe.peers import advice, peer_of
 from hf_ext.recipe.precedence import NEEDS, RIVALS, Overlaid, default_of, is_on, overlay
 from hf_ext.recipe.reading import Layer, read_layers
-from hf_ext.recipe.rules import problems
-from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, LEARNING_RATES, OWN_KEYS, RECORDED, all_keys
+from hf_ext.recipe.rules import problems, steering_keys
+from hf_ext.recipe.upstream import DEFAULTS, FIXED, GROUPS, OWN_KEYS, RECORDED, all_keys
 from hf_ext.recipe.values import as_written, variables_in
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
@@ -38,11 +39,13 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
     values = {**_defaults(given), **given}
     if given.keys() & {"hub_model_id", "hub_merged_model_id"} and not values["push_to_hub"]:
         say("push_to_hub is off, so this run uploads nothing. `hf-ext push` can do that afterwards.")
+    if values.get("lora_dropout") and objective_named(values.get("objective")).ranks:
+        say(f"lora_dropout {values['lora_dropout']:g} is switched off, as is all dropout under {values['objective']}.")
 
     from transformers import HfArgumentParser
 
     values = {name: values[name] for name in all_keys() if name in values and name not in _FIXED_KEYS}
-    model, data, run = HfArgumentParser(GROUPS.values()).parse_dict(values, allow_extra_keys=True)
+    model, data, _, run = HfArgumentParser(GROUPS.values()).parse_dict(values, allow_extra_keys=True)
     training = {name: value for name, value in values.items() if name not in OWN_KEYS}
     training |= {"logging_nan_inf_filter": False, "save_total_limit": values["save_total_limit"] or None}
     settings = as_written({name: value for name, value in values.items() if name not in _NOT_RECORDED})
@@ -89,7 +92,13 @@ def _unexpanded(layers: list[Layer]) -> dict[str, Any]:
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The default of each key that is in use and is not chosen for the machine."""
     defaults = {name: default_of(name) for name in (*OWN_KEYS, *RECORDED, *DEFAULTS)}
-    defaults["learning_rate"] = LEARNING_RATES[given.get("finetune_type", defaults["finetune_type"])]
+    objective = objective_named(given.get("objective"))
+    defaults |= objective.keys | objective.training
+    defaults["learning_rate"] = objective.learning_rates[given.get("finetune_type") != "full"]
+    if objective.samples:
+        defaults["per_device_train_batch_size"] = given.get("num_generations", defaults["num_generations"])
+        if steering_keys(given):  # Its loss is about 0 whatever it learns.
+            defaults["metric_for_best_model"] = "score"
     if "early_stopping_patience" in given and "eval_strategy" not in given:
         defaults["eval_steps"] = 0.05
     if "eval_steps" in given or "eval_steps" in defaults:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hf_ext.recipe.keys import Problem, did_you_mean, meant, shown
+from hf_ext.recipe.objectives import OBJECTIVES
 from hf_ext.recipe.old_names import OLD_NAMES, todays_name, translate
 from hf_ext.recipe.peer_keys import RENAMED, peer_hint
 from hf_ext.recipe.reading import Layer
@@ -16,6 +17,7 @@ from hf_ext.system.errors import UserError
 TIED = {
     "model_name_or_path": ("model_revision", "tokenizer_name_or_path", "adapter_name_or_path", "trust_remote_code"),
     "dataset": ("dataset_format", "columns", "prompt_template", "answer_template", "eval_dataset"),
+    "objective": ("beta", "loss_type", "loss_weights"),
     "lr_scheduler_type": ("lr_scheduler_kwargs",),
     "optim": ("optim_args", "optim_target_modules"),
 }
@@ -70,7 +72,11 @@ NEEDS = [
     Need(("eval_steps", "eval_subset"), "eval_size", lambda v: v != 0, "above 0"),
     Need(("save_steps",), "save_strategy", lambda v: v == "steps", "steps"),
     Need(("logging_steps",), "logging_strategy", lambda v: v == "steps", "steps"),
+    Need(("train_on", "neftune_noise_alpha", "label_smoothing_factor"), "objective", [None, "sft"].__contains__, "sft"),
 ]
+for _key in dict.fromkeys(key for objective in OBJECTIVES.values() for key in objective.keys):
+    _takers = [name for name, objective in OBJECTIVES.items() if _key in objective.keys]
+    NEEDS.append(Need((_key,), "objective", _takers.__contains__, " or ".join(_takers)))
 # Without push_to_hub these wait for `hf-ext push`, so their variables need not be set.
 _FOR_PUSHING = ("hub_model_id", "hub_merged_model_id", "hub_token")
 

@@ -35,7 +35,7 @@ def help_text() -> str:
     for title, keys in (groups | {"From TrainingArguments": open_training_keys()}).items():
         lines.append(f"\n{title}:")
         for key in keys:
-            # The learning rate's default depends on finetune_type.
+            # The learning rate's default depends on finetune_type and objective.
             default = f" Default: {as_text(key.default)}." if has_default(key) and key.name != "learning_rate" else ""
             choices = f" One of {', '.join(key.choices)}." if key.choices else ""
             lines.append(f"  --{key.name}")

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from hf_ext.recipe.keys import Problem, did_you_mean, shown
+from hf_ext.recipe.objectives import SFT, objective_named
 from hf_ext.recipe.precedence import RIVALS, is_on
 from hf_ext.recipe.upstream import FIXED
 
@@ -23,7 +24,7 @@ _SCHEDULES_WITH_ARGUMENTS = ("cosine_with_min_lr", "cosine_warmup_with_min_lr", 
 
 def problems(values: dict[str, Any]) -> Iterator[Problem]:
     """`values` holds the keys that were set and the runner's defaults."""
-    for check in (_keys, _model, _steps, _evaluation, _schedule, _outputs):
+    for check in (_keys, _model, _objective, _steps, _evaluation, _schedule, _outputs):
         yield from check(values)
 
 
@@ -58,6 +59,30 @@ def _model(values: dict[str, Any]) -> Iterator[Problem]:
         yield "use_liger_kernel", "use_liger_kernel needs liger-kernel. Install it, or remove the key."
 
 
+def _objective(values: dict[str, Any]) -> Iterator[Problem]:
+    name = values.get("objective")
+    if (objective := objective_named(name)) is SFT:
+        return
+    for key in filter(values.get, ("streaming", "from_scratch")):
+        yield key, f"{key} works only with objective sft. Remove it."
+    losses = [values["loss_type"]] if isinstance(values["loss_type"], str) else values["loss_type"]
+    for loss in (loss for loss in losses if loss not in objective.loss_types):
+        advice = did_you_mean(loss, objective.loss_types) or f" It has {', '.join(objective.loss_types)}."
+        yield "loss_type", f'{name} has no loss_type "{loss}".{advice}'
+    if not losses or (losses[1:] and "loss_weights" not in objective.keys):
+        yield "loss_type", f"loss_type lists {len(losses)} losses. Give {name} one."
+    if len(values.get("loss_weights", losses)) != len(losses):
+        yield "loss_weights", f"loss_weights needs one number for each loss_type, of which there are {len(losses)}."
+    if "exo_pair" in losses and not values.get("label_smoothing"):
+        yield "loss_type", "the loss exo_pair needs label_smoothing above 0. Set it, to 0.001 for example."
+    if objective.ranks and not values["beta"]:
+        yield "beta", f"{name} learns nothing with beta 0. Raise it, or remove it."
+    if objective.example == "marked answer" and values.get("train_sampling_strategy") == "group_by_length":
+        yield "train_sampling_strategy", "kto shuffles its rows once, and cannot group them by length. Remove the key."
+    if objective.samples and values.get("metric_for_best_model", "").endswith("loss"):
+        yield "metric_for_best_model", "grpo's loss is about 0 whatever it learns. Set metric_for_best_model to score."
+
+
 def _steps(values: dict[str, Any]) -> Iterator[Problem]:
     for name in ("eval_size", "warmup_steps", "logging_steps", "eval_steps", "save_steps"):
         if values.get(name, 0) > 1 and values[name] % 1:
@@ -66,16 +91,21 @@ def _steps(values: dict[str, Any]) -> Iterator[Problem]:
         yield "streaming", "a stream has no known length. Set max_steps."
 
 
-def _evaluation(values: dict[str, Any]) -> Iterator[Problem]:
-    strategy, saving = values.get("eval_strategy", "no"), values.get("save_strategy", "steps")
-    users = {
+def steering_keys(values: dict[str, Any]) -> list[str]:
+    """Those that act on the evaluations during training."""
+    uses = {
         "early_stopping_patience": "early_stopping_patience" in values,
         "load_best_model_at_end": values.get("load_best_model_at_end"),
-        "save_strategy": saving == "best",
-        "metric_for_best_model": (by_score := values.get("metric_for_best_model") in ("score", "eval_score")),
-        "lr_scheduler_type": values["lr_scheduler_type"] in ("reduce_lr_on_plateau", "greedy"),
+        "save_strategy": values.get("save_strategy") == "best",
+        "metric_for_best_model": values.get("metric_for_best_model") in ("score", "eval_score"),
+        "lr_scheduler_type": values.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"),
     }
-    for name in (name for name, uses in users.items() if uses):
+    return [name for name in uses if uses[name]]
+
+
+def _evaluation(values: dict[str, Any]) -> Iterator[Problem]:
+    strategy, saving = values.get("eval_strategy", "no"), values.get("save_strategy", "steps")
+    for name in (steering := steering_keys(values)):
         if values.get("eval_size") == 0:
             yield name, f"{name} {shown(values[name])} needs held-out data. Raise eval_size, or set eval_dataset."
         if strategy == "no":
@@ -89,7 +119,7 @@ def _evaluation(values: dict[str, Any]) -> Iterator[Problem]:
                 "load_best_model_at_end needs an evaluation at every save. Make save_strategy equal eval_strategy, "
                 "and save_steps a multiple of eval_steps.",
             )
-    if not (by_score or values.get("metric_for_best_model", "loss").endswith("loss")):
+    if not ("metric_for_best_model" in steering or values.get("metric_for_best_model", "loss").endswith("loss")):
         yield "metric_for_best_model", "evaluation computes losses and a score. Set it to eval_loss or score."
 
 

@@ -5,14 +5,13 @@ from enum import Enum
 from functools import cache
 from typing import Any, Literal, get_args
 
-from hf_ext.recipe.fields import DataArguments, ModelArguments, RunArguments
+from hf_ext.recipe.fields import DataArguments, ModelArguments, ObjectiveArguments, RunArguments
 from hf_ext.recipe.keys import Key, keys_of
 
-GROUPS = {"Model": ModelArguments, "Data": DataArguments, "Run": RunArguments}
+GROUPS = {"Model": ModelArguments, "Data": DataArguments, "Objective": ObjectiveArguments, "Run": RunArguments}
 OWN_KEYS = {name: key for arguments in GROUPS.values() for name, key in keys_of(arguments).items()}
 
 DEFAULTS = {"logging_steps": 10, "report_to": ["tensorboard"], "save_total_limit": 2}
-LEARNING_RATES = {"full": 2e-5, "lora": 2e-4, "qlora": 2e-4}
 # Upstream's defaults for these go into recipe.json, so that a run means the same after an upgrade.
 RECORDED = (  # noqa: SIM905
     "num_train_epochs per_device_train_batch_size gradient_accumulation_steps lr_scheduler_type warmup_steps optim "

@@ -19,7 +19,7 @@ SCORER_NAMES = ("exact", "json", "tool_calls", "number", "f1")
 _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _UNSET = ("", "~", "null", "none")
 _NAMES = re.compile(r"[\w.]+(\s*,\s*[\w.]+)*")
-_NAME_LISTS = ("lora_target_modules", "lora_modules_to_save", "report_to")
+_NAME_LISTS = ("lora_target_modules", "lora_modules_to_save", "report_to", "loss_type")
 _FREE_FORM = (
     *("deepspeed", "fsdp_config"),
     *("lr_scheduler_kwargs", "activation_checkpointing_kwargs", "chat_template_kwargs"),
@@ -40,6 +40,8 @@ def resolve(key: Key, written: Any, where: str, folder: Path | None) -> Any:
         written = parsed if isinstance(parsed := from_text(written), list | dict) else written  # JSON in a flag
     named = {key.name: written}
     value, where = expand(named, f"{where}: {key.name}")[key.name], with_variables(where, named)
+    if key.name == "scale_rewards" and value == "none":  # one of its choices
+        return value
     if value is None or (isinstance(value, str) and value.strip().lower() in _UNSET):
         # Upstream's null means "no reports" and "no limit", which are not the runner's defaults.
         return {"report_to": [], "save_total_limit": 0}.get(key.name)
@@ -62,6 +64,8 @@ def resolve(key: Key, written: Any, where: str, folder: Path | None) -> Any:
         return [name.lower() for name in value if name.lower() != "none"]
     if key.name == "lora_target_modules" and value == ["all-linear"]:
         return "all-linear"
+    if key.name == "loss_type" and len(value) == 1:
+        return value[0]
     if key.name in _FREE_FORM and isinstance(value, dict):
         return from_text(value)
     return _path(key.name, value, where, folder) if isinstance(value, str) else value

@@ -14,12 +14,14 @@ from jinja2 import Environment, PackageLoader
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
 from hf_ext.outputs.owned import may_write_signed, signed, write_signed
+from hf_ext.recipe.objectives import Objective, objective_named
 from hf_ext.report.charts import Chart, Line, Point, chart
 from hf_ext.report.excerpts import shorten
 from hf_ext.report.verdict import score_line, shown, tables
 from hf_ext.system.errors import UserError
 
-SMALL_CHARTS = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens a second"}
+SMALL_CHARTS = {"reward": "Reward", "rewards/accuracies": "Pairs ranked right", "rewards/margins": "Margin"}
+SMALL_CHARTS |= {"learning_rate": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens a second"}
 COMPARED = {
     "verdict": ("Verdict", ""),
     "scorer": ("Scorer", ""),
@@ -55,6 +57,10 @@ class ShownRun:
 
     def logged(self, key: str) -> list[Point]:
         return [(row["step"], row[key]) for row in self.state.get("log_history", []) if _finite(row.get(key))]
+
+    @property
+    def objective(self) -> Objective:
+        return objective_named(self.recipe.get("objective"))
 
     @property
     def diverged_at(self) -> list[int]:

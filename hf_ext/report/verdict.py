@@ -12,6 +12,7 @@ MEASURES = {
     "tool_calls": "tool calls right",
     "number": "final numbers right",
     "f1": "word overlap",
+    "ranking": "pairs ranked right",
 }
 
 
@@ -72,6 +73,8 @@ def score_line(scores: dict[str, Any]) -> str:
     before = f"{shown(scores, scores['base']['score'])} before, " if "base" in scores else ""
     line = f"{MEASURES.get(scores['scorer'], scores['scorer'])}: {before}{shown(scores, trained['score'])} after"
     line += f" ({_rows(trained['rows'])}, 95% interval {low} to {high})"
+    if rewards := trained.get("rewards"):
+        line += f"; margin {rewards['margins']:.3f}"
     if majority := scores.get("majority"):
         line += f'; always "{majority["label"]}" gets {majority["score"]:.1%}'
     return line

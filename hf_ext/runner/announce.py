@@ -8,10 +8,12 @@ from typing import Any
 
 from transformers.trainer_pt_utils import get_model_param_count
 
+from hf_ext.answers.exam import scorer_name
 from hf_ext.export.usage import loader
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe.fields import Recipe
+from hf_ext.recipe.objectives import SFT
 from hf_ext.report.verdict import score_line
 from hf_ext.system.console import say
 
@@ -26,12 +28,14 @@ def say_plan(trainer: Any) -> None:
     trained = get_model_param_count(trainer.model, trainable_only=True)
     examples = "a stream" if data["streaming"] else f"{data['examples']:,} examples, {data['tokens']:,} tokens"
     schedule = args.lr_scheduler_type.value.replace("_", " ")
+    scorer = f", rewarded by {scorer_name(trainer.scoring.scorer)}" if recipe.objective.samples else ""
     resumed = f", resuming from {claim.checkpoint}" if claim.checkpoint else ""
     _say_rows(
         Model=f"{model.model_name_or_path}, {method}, {trained:,} weights trained",
         Data=f"{examples}; {data['eval_examples'] or 'none'} held out",
+        Method="" if recipe.objective is SFT else f"{recipe.objective.title}, beta {args.beta:g}{scorer}",
         Notes="\n".join(data["notes"]),
-        Steps=f"{state.max_steps:,} of {claim.record.examples_per_step:,} examples, "
+        Steps=f"{state.max_steps:,} of {claim.record.examples_per_step:,} {recipe.objective.example}s, "
         f"learning rate {args.learning_rate:g} ({schedule})",
         Machine=f"{hardware['devices']}, {hardware['engine']}, {hardware['precision']}",
         Plan=trainer.plan.describe() if trainer.plan else "the stock step",

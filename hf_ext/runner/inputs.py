@@ -4,17 +4,22 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from hf_ext.data import format1
 from hf_ext.data.order import StepBatches
 from hf_ext.data.prepare import PreparedData, prepare_data
+from hf_ext.data.questions import require_answers
 from hf_ext.data.split import EarlierSplit, earlier_split
-from hf_ext.engines.settings import examples_per_step
+from hf_ext.data.whole_steps import WholeSteps
+from hf_ext.engines.settings import LARGEST_BATCH, examples_per_step
 from hf_ext.model.identity import at_commits, newest_commits
 from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.outputs.folder import data_paths
 from hf_ext.recipe.fields import Recipe
+from hf_ext.recipe.objectives import SFT
+from hf_ext.recipe.values import SCORER_NAMES
 from hf_ext.runner.base_run import continued_run, merge_base
 from hf_ext.runner.ownership import runs_to_go_on_with
 from hf_ext.system.console import say
@@ -57,6 +62,8 @@ def require_what_steers(recipe: Recipe, data: PreparedData) -> None:
             f"{recipe.name}: this run is steered by its held-out loss, and no rows are held out. "
             "Set eval_size or, if the data has very few distinct prompts, eval_dataset."
         )
+    if recipe.objective.samples and recipe.run.scorer in (None, *SCORER_NAMES):
+        require_answers(data.prompts.read(most=100))
     known = ["eval_loss", *(f"eval_{name}_loss" for name in data.eval if len(data.eval) > 1)]
     known += ["eval_score"] if data.questions else []
     if (recipe.run.scorer or recipe.steered_by_score) and data.eval and not data.questions:
@@ -64,6 +71,9 @@ def require_what_steers(recipe: Recipe, data: PreparedData) -> None:
             f"{recipe.name}: no held-out row is a prompt with a whole answer, so there is no score. "
             "Remove scorer and metric_for_best_model, or raise max_length if answers are cut."
         )
+    by_marks = recipe.steered_by_score and not recipe.run.scorer and recipe.objective.example == "marked answer"
+    if by_marks and len({mark for rows in data.eval.values() for mark in rows["desirable"]}) == 1:
+        raise UserError(f"{recipe.name}: all held-out answers have one mark, so there is no score. Raise eval_size.")
     metric = recipe.training.get("metric_for_best_model", "loss")
     if f"eval_{metric.removeprefix('eval_')}" not in known:
         raise UserError(f'{recipe.name}: metric_for_best_model is "{metric}". Use one of {", ".join(known)}.')
@@ -120,11 +130,39 @@ def _at_commits(recipe: Recipe, commits: dict[str, str]) -> Recipe:
     return replace(recipe, model=model)
 
 
+def in_even_batches(recipe: Recipe, processes: int) -> Recipe:
+    """With its step as batch x accumulation, which TRL's trainers count in answers and need to come out even."""
+    if recipe.objective is SFT:
+        return recipe
+    training, size, copies = recipe.training, recipe.run.examples_per_step, recipe.settings.get("num_generations", 1)
+    if not size:
+        if (answers := examples_per_step(recipe, training) // rank_count() * processes) % copies:
+            raise UserError(
+                f"{recipe.name}: batch x accumulation x processes is {answers} answers, which are no whole number of "
+                f"groups of num_generations {copies}. Set examples_per_step, which counts prompts."
+            )
+        return recipe
+    share, rest = divmod(size * copies, processes)
+    if rest:
+        raise UserError(
+            f"{recipe.name}: {recipe.data.objective} needs the same share of a step for each of the {processes} "
+            f"processes, and examples_per_step is {size}. Make it {-(-size // processes) * processes}."
+        )
+    # KTO's KL term is that of all processes' batches. As the whole step, those are the same rows on any machine.
+    most = training.get("per_device_train_batch_size", max(LARGEST_BATCH, copies))
+    most = share if recipe.objective.example == "marked answer" else most
+    batch = max(rows for rows in range(1, most + 1) if share % rows == 0)
+    cut = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": share // batch}
+    return replace(recipe, run=replace(recipe.run, examples_per_step=None), training=training | cut)
+
+
 def step_batches(recipe: Recipe, data: PreparedData, tokenizer: Any, settings: Mapping[str, Any]) -> StepBatches:
     """`settings` are the keywords of TrainingArguments, as fitted to this machine."""
-    return StepBatches(
+    copies, repeats = (recipe.settings.get(key, 1) for key in ("num_generations", "num_iterations"))
+    whole = partial(WholeSteps, objective=recipe.objective, copies=copies, repeats=repeats)
+    return (StepBatches if recipe.objective is SFT else whole)(
         data.train,
-        examples_per_step(recipe, settings),
+        recipe.run.examples_per_step or examples_per_step(recipe, settings) // copies,
         settings["gradient_accumulation_steps"],
         tokenizer.pad_token_id,
         recipe.data_seed,

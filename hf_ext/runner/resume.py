@@ -30,7 +30,7 @@ _HARMLESS = PLAN_KEYS | {
 }
 _EVALUATION_TIMES = {"eval_strategy", "eval_steps", "eval_delay", "eval_on_start"}
 # What these name is compared by its content, so its path may change.
-_IN_THE_EXAMPLES = {"dataset", "eval_dataset", "tokenizer_name_or_path", "chat_template", "objective"}
+_IN_THE_EXAMPLES = {"dataset", "eval_dataset", "tokenizer_name_or_path", "chat_template"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 _CONFIGS = {"model_name_or_path": "config.json", "adapter_name_or_path": "adapter_config.json"}
 _ENGINES = {"deepspeed", "fsdp_config"}
@@ -47,7 +47,9 @@ def other_settings(saved: dict[str, Any], recipe: Recipe) -> list[str]:
     harmless |= {key for key in _CONFIGS if key in saved and os.path.isdir(now.get(key, ""))}
     if not recipe.steered_by_evaluation:
         harmless |= _EVALUATION_TIMES
-    if not recipe.steered_by_score:
+    if {saved.get("objective"), now.get("objective")} <= {None, "sft"}:  # Then it only chooses among the rows.
+        harmless.add("objective")
+    if not (recipe.steered_by_score or recipe.objective.samples):
         harmless.add("scorer")
     if recipe.run.examples_per_step:
         harmless.add("per_device_train_batch_size")

@@ -23,21 +23,19 @@ from hf_ext.model.build import load_model
 from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe.fields import Recipe
-from hf_ext.runner.inputs import Inputs, step_batches, steps_and_warmup
-from hf_ext.runner.loop.scoring import Scoring
-from hf_ext.runner.loop.step_end import RunTrainer
+from hf_ext.recipe.objectives import SFT
+from hf_ext.runner.inputs import Inputs, in_even_batches, step_batches, steps_and_warmup
+from hf_ext.runner.loop.step_end import RunLoop, RunTrainer
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.resume import Attempt, contents, plan_unless, refuse_other_engine
 from hf_ext.runner.starting_point import freezes_towers, refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.step.rows.plan import Plan
-from hf_ext.system.attributes import replaced
 from hf_ext.system.console import is_rank_zero, say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import own_rank, rank_count
 from hf_ext.system.ranks import failing_together, from_rank_zero, gather, however_long
 from hf_ext.system.signals import Signals
-from hf_ext.trainer import TrainingArguments
 
 SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a file was absent.
 _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed")
@@ -69,15 +67,17 @@ def open_folder(recipe: Recipe, inputs: Inputs) -> Iterator[Claim]:
 
 def build_trainer(
     recipe: Recipe, claim: Claim, inputs: Inputs, signals: Signals, callbacks: Iterable[Any] = ()
-) -> RunTrainer:
+) -> RunLoop:
     """With its model loaded. `callbacks` are the user's own."""
     recipe = replace(recipe, model=at_commits(recipe.model, claim.record.commits))
     tokenizer, data = inputs.tokenizer, inputs.data
     scorer = recipe.score_function or load_scorer(recipe.run.scorer)
-    settings = settle_settings(recipe, data.train)
+    settings = settle_settings(in_even_batches(recipe, rank_count()), data.train)
     batches = step_batches(recipe, data, tokenizer, settings)
     steps, warmup = steps_and_warmup(recipe, batches)
     settings |= {"warmup_steps": warmup, **_evaluation_settings(recipe, bool(data.eval), claim.checkpoint is not None)}
+    if settings.get("fsdp") and recipe.objective is not SFT:  # Nothing would hand out the reference's weights.
+        settings["fsdp_config"]["cpu_ram_efficient_loading"] &= recipe.model.finetune_type != "full"
     args = training_arguments(recipe, claim.folder.path, settings)
     if claim.checkpoint:
         refuse_other_engine(claim.checkpoint, engine_name(args))
@@ -86,45 +86,46 @@ def build_trainer(
         require_mergeable(recipe.model)
     frozen = freezes_towers(claim.checkpoint)
     claim = replace(claim, record=replace(claim.record, freezes_towers=frozen))
-    model = load_model(recipe.model, tokenizer, args, **tokens, checkpoint=claim.checkpoint, freezes_towers=frozen)
-    if claim.checkpoint:
-        refuse_unlike_stock(claim.checkpoint, model, steps)
-    trainer = RunTrainer(
+
+    def load() -> Any:
+        model = load_model(recipe.model, tokenizer, args, **tokens, checkpoint=claim.checkpoint, freezes_towers=frozen)
+        if claim.checkpoint:
+            refuse_unlike_stock(claim.checkpoint, model, steps)
+        return model
+
+    trainer = _trainer_class(recipe)(
         recipe=recipe,
         claim=replace(claim, record=_on_this_machine(claim.record, args, batches.examples_per_step)),
         batches=batches,
         signals=signals,
+        data=data,
+        scorer=scorer,
         eval_dataset=data.eval or None,
-        model=model,
+        load=load,  # An objective may need a second copy, as its reference.
         args=args,
         processing_class=tokenizer,
         callbacks=[*_callbacks(recipe, claim.record), *callbacks],
         optimizer_cls_and_kwargs=optimizer_override(recipe, args),
     )
-    trainer.scoring = Scoring(trainer, data, scorer)
-    trainer.add_callback(trainer.scoring)
     direct_trackers(trainer, recipe, claim)
     return trainer
 
 
 def training_arguments(recipe: Recipe, output_dir: str | Path, settings: dict[str, Any]) -> Any:
     """From what `settle_settings` made of the recipe. The runner draws a bar of its own."""
+    settings = settings | recipe.objective.settings(recipe.settings)
     try:
-        return _Arguments(**{**settings, "output_dir": str(output_dir), "disable_tqdm": True})
+        return _trainer_class(recipe).arguments(**{**settings, "output_dir": str(output_dir), "disable_tqdm": True})
     except ValueError as error:
         raise UserError(f"{recipe.name}: {error}") from error
 
 
-class _Arguments(TrainingArguments):
-    @property
-    def n_gpu(self) -> int:
-        """Without a launcher, upstream would spread the batches over all GPUs with DataParallel."""
-        return min(1, super().n_gpu)
+def _trainer_class(recipe: Recipe) -> Any:
+    if recipe.objective is SFT:
+        return RunTrainer
+    from hf_ext.runner.loop.objective_runs import RUNS  # TRL takes seconds to import.
 
-    def _validate_args(self) -> None:
-        # Upstream wants an evaluation at every save. The runner saves at each best step instead.
-        with replaced((self, "load_best_model_at_end", False)):
-            super()._validate_args()
+    return RUNS[str(recipe.data.objective)]
 
 
 def _evaluation_settings(recipe: Recipe, holds_out: bool, resumes: bool) -> dict[str, Any]:

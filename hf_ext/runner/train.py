@@ -8,13 +8,13 @@ from hf_ext.export.final import export_final
 from hf_ext.export.origin import origin_of_run
 from hf_ext.outputs import owned
 from hf_ext.runner.loop.divergence import check_weights, diverged
-from hf_ext.runner.loop.step_end import RunTrainer
+from hf_ext.runner.loop.step_end import RunLoop
 from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.step.memory.budget import peak_bytes
 from hf_ext.system.ranks import failing_together, gather_numbers
 
 
-def train(trainer: RunTrainer, data: PreparedData) -> None:
+def train(trainer: RunLoop, data: PreparedData) -> None:
     claim, folder, records, tokenizer = trainer.claim, trainer.claim.folder, trainer.records, trainer.processing_class
     origin = origin_of_run(trainer.recipe.model, trainer.recipe.settings, claim.record)
     with trainer.signals.deferred():
@@ -40,6 +40,8 @@ def train(trainer: RunTrainer, data: PreparedData) -> None:
     records.take_over()
     if claim.record.extending and trainer.recipe.model.finetune_type == "full" and trainer.is_world_process_zero():
         owned.give_up(folder.final, claim.record.run_id)  # It may be another run's base.
+    if "ref" in getattr(trainer.bare_model, "peft_config", ()):  # TRL's copy of the adapter that the run began with
+        trainer.bare_model.delete_adapter("ref")
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids, origin)
     metrics |= trainer.scoring.finish(final_step, metrics["eval_loss"]) if data.eval else {}
     with failing_together(folder.path):
@@ -49,7 +51,7 @@ def train(trainer: RunTrainer, data: PreparedData) -> None:
             records.write_run(folder, trained=True)
 
 
-def _metrics(trainer: RunTrainer) -> dict[str, Any]:
+def _metrics(trainer: RunLoop) -> dict[str, Any]:
     state, totals = trainer.state, trainer.run_state
     before: dict[str, Any] = next((row for row in state.log_history if row["step"] == 0 and "eval_loss" in row), {})
     return {

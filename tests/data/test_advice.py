@@ -79,7 +79,11 @@ def asked(tokenizer, row):
         ({"messages": [{**user("Q"), "images": ["1.png"]}, assistant("A")]}, "Q", "A"),
         ({"messages": [user("Q"), assistant("A", skip=False)]}, "Q", "A"),
         ({"conversations": TURNS, "chosen": {"from": "gpt", "value": "A"}, "rejected": TURNS[1]}, "No.", "A"),
-        ({"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": []}, "Q", "A"),
+        (
+            {"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": [assistant("B")]},
+            "Q",
+            "A",
+        ),
         ({"prompt": "Q", "chosen": CHAT, "rejected": [user("Q"), assistant("B")], "messages": CHAT}, "Q", "A"),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, "Q", "A"),
     ],
@@ -151,15 +155,17 @@ def test_labels_under_any_name_are_told_from_a_corpus_with_metadata(write, run, 
 @pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0), ("TRUE", "false")])
 def test_answers_marked_false_are_trained_only_if_columns_says_so(yes, no, keys, write, advised, tokenizer):
     chats = [([*CHAT, user("Q"), assistant("GOOD")], yes), *[([user("Q"), assistant("BAD")], no)] * 3]
-    sft, every = advised(dataset=write([{"messages": chat, "label": mark} for chat, mark in chats]), **keys)
+    kto, sft, every = advised(dataset=write([{"messages": chat, "label": mark} for chat, mark in chats]), **keys)
     assert answers(tokenizer, sft.train) == ["GOOD"] and "3 of 4 rows are left out" in sft.summary.notes[0]
+    assert list(kto.train["desirable"]) == [True, False, False, False]
     assert len(every.train) == 4 and every.fingerprint != sft.fingerprint
 
 
 @pytest.mark.parametrize("keys", [{}, {"objective": "sft"}], ids=str)
 def test_marks_under_an_unusual_name_are_never_taken_for_a_preference(keys, write, advised, tokenizer):
     path = write([{"question": "Q", "answer": str(toxic), "toxic": toxic} for toxic in (False, True)])
-    assert [answers(tokenizer, each.train) for each in advised(dataset=path, **keys)] == [["False", "True"], ["True"]]
+    first, *_, last = (answers(tokenizer, each.train) for each in advised(dataset=path, **keys))
+    assert (first, last) == (["False", "True"], ["True"])
 
 
 def test_guessed_columns_do_not_hide_a_preference_mark(write, run, advised, tokenizer):
@@ -178,7 +184,7 @@ def test_a_late_column_stops_the_run_as_an_early_one_does(late, shown, in_anothe
     path = write(pairs(300) + ([] if in_another_file else last), "data/a.jsonl")
     if in_another_file:
         write(last, "data/b.jsonl")
-    first, _ = advised(dataset=path.removesuffix("a.jsonl"))
+    first, _ = advised(dataset=path.removesuffix("a.jsonl"), objective="sft")
     assert shown in tokenizer.decode(first.train[-1]["input_ids"])
 
 

@@ -51,7 +51,7 @@ SCRIPTS = {
         report_to=["tensorboard"] save_total_limit=1 deepspeed=zero3_offload merge=true merge_base=original
         push_to_hub=false""",
 }
-RUN_ANYWHERE = ["pretrain_scratch", "sft_full_neftune", "sft_lora", "sft_qlora"]
+RUN_ANYWHERE = ["dpo_lora", "kto_lora", "grpo_lora", "pretrain_scratch", "sft_full_neftune", "sft_lora", "sft_qlora"]
 
 
 def read(text):

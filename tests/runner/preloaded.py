@@ -14,6 +14,7 @@ for name in [
         "hf_ext.runner.train",
         "hf_ext.runner.deliver",
         "hf_ext.runner.inputs",
+        "hf_ext.runner.loop.objective_runs",
     ],
     *["transformers.models.llama.modeling_llama", "torch.utils.tensorboard", "tests.runner.faults"],
     *filter(find_spec, ["deepspeed"]),

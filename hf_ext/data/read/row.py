@@ -29,6 +29,7 @@ class Row(NamedTuple):
     values: dict[str, Any]
     size: int  # roughly, in characters
     piece: tuple[bool, bool] | None = None  # of a text file: whether it is the first piece, and the last
+    desirable: bool = True  # False for an answer that is marked as bad, or for the rejected one of a pair
 
 
 class Guarded(io.RawIOBase):

@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 
+from hf_ext.answers.exam import Scorer
+from hf_ext.data.prepare import PreparedData
 from hf_ext.runner.loop.full_memory import FullMemory
+from hf_ext.runner.loop.scoring import Scoring
 from hf_ext.step.fast_step import mean_loss
 from hf_ext.system.console import say
+from hf_ext.trainer import Trainer
 
 SAMPLE_TOKENS = 2000  # A rounded and an exact loss are of the same rows, so few are enough to tell their difference.
 LEAST_GAIN = 1e-3
@@ -16,11 +20,15 @@ LEAST_GAIN = 1e-3
 class HeldOutLosses(FullMemory):
     losses: dict[str, list[Any]] = {}  # each held-out example's, by source, as of `losses_step`
     losses_step = -1
-    scoring: Any  # the run's Scoring
+    ranking: dict[str, Any] = {}  # the scores of DPO's and KTO's held-out pairs, likewise
+
+    def __init__(self, *, data: PreparedData, scorer: Scorer | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.scoring = Scoring(self, data, scorer)
+        self.add_callback(self.scoring)
 
     def measure_held_out(self) -> None:
-        with self._outliving_full_memory():
-            self.losses = {name: self.example_losses(dataset) for name, dataset in (self.eval_dataset or {}).items()}
+        raise NotImplementedError
 
     def held_out_metrics(self) -> dict[str, float]:
         """The mean over trained tokens: of all sources together, and of each if there are several."""
@@ -33,7 +41,7 @@ class HeldOutLosses(FullMemory):
         self.measure_held_out()
         self.losses_step = self.state.global_step
         metrics = self.held_out_metrics()
-        if self.recipe.steered_by_score:
+        if self.recipe.steered_by_score or self.recipe.objective.samples:
             metrics["eval_score"] = self.scoring.score()
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -41,6 +49,16 @@ class HeldOutLosses(FullMemory):
 
     def say_if_16_bits_lose_the_gain(self, metrics: dict[str, Any]) -> None:
         """Every rank calls this, once `losses` are those of the final weights."""
+
+
+class TokenLosses(HeldOutLosses, Trainer):
+    """Those of supervised tuning."""
+
+    def measure_held_out(self) -> None:
+        with self._outliving_full_memory():
+            self.losses = {name: self.example_losses(dataset) for name, dataset in (self.eval_dataset or {}).items()}
+
+    def say_if_16_bits_lose_the_gain(self, metrics: dict[str, Any]) -> None:
         before, after = metrics.get("initial_eval_loss"), metrics.get("eval_loss")
         if before is None or after is None or not before - after > LEAST_GAIN:
             return

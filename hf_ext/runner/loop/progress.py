@@ -20,6 +20,7 @@ class Progress(TrainerCallback):
         self.trainer = trainer
         self.bar: tqdm | None = None
         self.loss: float | None = None
+        self.reward = ""  # GRPO's, as last logged
         self.first_step = 0
         self.began = self.last_line = 0.0
 
@@ -43,7 +44,7 @@ class Progress(TrainerCallback):
             self.loss = guard.loss if self.loss is None else SMOOTHING * self.loss + (1 - SMOOTHING) * guard.loss
         left = (now - self.began) / (step - self.first_step) * (state.max_steps - step)
         status = (
-            f"step {step}/{state.max_steps}  loss {guard.loss if self.loss is None else self.loss:.3f}  "
+            f"step {step}/{state.max_steps}  loss {guard.loss if self.loss is None else self.loss:.3f}  {self.reward}"
             f"{self.trainer.tokens_per_second:,.0f} tokens/s  {duration(left)} left"
         )
         if self.bar is not None:
@@ -52,6 +53,10 @@ class Progress(TrainerCallback):
         elif step * 10 // state.max_steps > (step - 1) * 10 // state.max_steps or now - self.last_line > LINE_SECONDS:
             self.last_line = now
             say(status)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if logs.get("reward") is not None:
+            self.reward = f"reward {logs['reward']:.3f}  "
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         if state.global_step < state.max_steps:  # The closing lines give the last one.

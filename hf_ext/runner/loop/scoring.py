@@ -29,6 +29,8 @@ class Scoring(TrainerCallback):
         self.trainer, self.data, self.scorer = trainer, data, scorer
         self.sharded = trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled()
         self.latest: tuple[int, list[Reply]] = (-1, [])  # with their step
+        self.objective = trainer.recipe.objective
+        self.by_ranking = self.objective.ranks and not scorer  # Then the answers are only to be read.
 
     @property
     def kept(self) -> dict[str, Any]:
@@ -42,6 +44,10 @@ class Scoring(TrainerCallback):
         exam = Exam.of(data, data.questions.read(MOST_ROWS, seed, callable(self.scorer)), tokenizer, self.scorer)
         if not exam.questions:
             exam = replace(exam, questions=openings(data.eval, tokenizer), scorer=None)
+        if self.objective.samples:  # One answer to each held-out prompt costs little beside its training.
+            return replace(exam, limit=trainer.max_completion_length)
+        if self.by_ranking:
+            exam, steers = replace(exam, scorer=None), False
         examples = trainer.state.max_steps * trainer.batches.examples_per_step
         tokens = examples * data.summary.tokens / data.summary.examples
         return exam if steers else affordable(exam, self.kept.setdefault("budget", budget_of(tokens)), seed)
@@ -59,6 +65,8 @@ class Scoring(TrainerCallback):
 
     def score(self) -> float:
         """Of the weights as they are, for a run that it steers."""
+        if self.by_ranking:
+            return self.trainer.ranking["trained"]["score"]
         with together(lambda error: error if isinstance(error, RunError) else RunError(f"Scoring failed: {error!r}")):
             marks = self.exam.marks(self._replies())
         return from_rank_zero(fmean(mark for mark in marks if mark == mark))
@@ -72,13 +80,17 @@ class Scoring(TrainerCallback):
             scores = results(self.exam, self.data.summary.labels, replies) if self.exam.scorer else {}
             samples |= shown_answers(self.exam, replies, scores) | {"scores": scores}
         with never_fatal_on_any_rank("verdict"):
-            samples["highest_loss"] = highest_losses(trainer.losses, self.data.eval, trainer.processing_class)
+            if self.by_ranking:
+                scores = samples["scores"] = trainer.ranking
+            if not self.objective.samples:
+                samples["highest_loss"] = highest_losses(trainer.losses, self.data.eval, trainer.processing_class)
             if "losses" in self.kept or "base" in scores:
                 after = self._row_losses()
                 verdict = samples["verdict"] = judge(scores, self.kept.get("losses", after), after)
                 logged = [(row["step"], row["eval_loss"]) for row in trainer.state.log_history if "eval_loss" in row]
-                verdict["advice"] += [] if trainer.recipe.steered_by_score else overfitting(logged, loss)
-                if self.data.questions and not self.exam.scorer:
+                if not (trainer.recipe.steered_by_score or self.objective.samples):
+                    verdict["advice"] += overfitting(logged, loss)
+                if self.data.questions and not (self.exam.scorer or self.by_ranking):
                     verdict["advice"].append("The run was too short to score its answers. hf-ext eval does that.")
             if trainer.is_world_process_zero():
                 write_json(trainer.claim.folder.samples, samples)

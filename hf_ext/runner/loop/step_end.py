@@ -2,21 +2,24 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from transformers import DefaultFlowCallback
 
 from hf_ext.runner.loop.divergence import skip_bad_steps
-from hf_ext.runner.loop.held_out_losses import HeldOutLosses
+from hf_ext.runner.loop.held_out_losses import HeldOutLosses, TokenLosses
 from hf_ext.runner.loop.resuming import Resuming
+from hf_ext.runner.loop.wiring import RunConfig
 from hf_ext.step.fast_step import contagious
 from hf_ext.system.ranks import gather_numbers
 from hf_ext.system.signals import Stopped
+from hf_ext.trainer import TrainingArguments
 
 SAVE_SECONDS = 15 * 60
 
 
-class RunTrainer(Resuming, HeldOutLosses):
+class RunLoop(Resuming, HeldOutLosses):
     _settled_step, _tokens_counted = -1, 0
     _save_due_at = _step_began_at = _unlogged_tokens = _unlogged_seconds = 0.0
 
@@ -114,3 +117,18 @@ class RunTrainer(Resuming, HeldOutLosses):
             why = 'save_strategy is "no"' if self.records.owns_folder else "every step was skipped"
             raise Stopped(int(stop), saved if self.may_save else f"Nothing was saved, because {why}.")
         self._step_began_at += time.monotonic() - began
+
+
+class _Arguments(TrainingArguments, RunConfig):
+    pass
+
+
+class RunTrainer(RunLoop, TokenLosses):
+    """Of supervised tuning. objective_runs.py has the others."""
+
+    arguments, token_weighted = _Arguments, True
+
+    def __init__(self, *, load: Callable[[], Any], batches: Any, **kwargs: Any) -> None:
+        # The planner must know the longest example of any epoch.
+        rows = batches.epochs(None) if batches.epochs else batches.dataset
+        super().__init__(model=load(), batches=batches, train_dataset=rows, **kwargs)
