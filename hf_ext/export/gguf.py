@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -40,10 +39,7 @@ def export(run: OutputFolder, to: str, quantize: str | None, llama_cpp: Path | N
         raise UserError("--name is the model's name in Ollama. Leave it out, or use --to ollama.")
     _require_tools(to, quantize, llama_cpp)
     name = _free_name(run, name or re.sub(r"[^\w.-]+", "-", run.path.resolve().name)) if to == "ollama" else None
-    with ExitStack() as held:
-        if not run.try_lock(held):
-            raise UserError(f"A run, a merge or another export is using {run.path}. Wait for it to end.")
-        run.take_stock()
+    with run.taken():
         whole = run.final if arguments.finetune_type == "full" else run.merged if run.has_merged() else merge(run)
         prompter = Prompter(run, saved_tokenizer(whole, arguments))
         tokenizer, prompting = prompter.tokenizer, prompter.prompting if prompter.is_chat else None

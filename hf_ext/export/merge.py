@@ -1,7 +1,6 @@
 """Merge a run's adapter into its base, one layer at a time, and check the result against the adapter."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +51,7 @@ class _Lost(RunError):
 
 def lock_and_merge(run: OutputFolder, base: str | None) -> Path:
     """`hf-ext merge`. A run that merges holds the lock already."""
-    run.read_run()  # A folder that is no run's gets no lock file.
-    with ExitStack() as held:
-        if not run.try_lock(held):
-            raise UserError(f"A run or another merge is using {run.path}. Wait for it to end.")
-        run.take_stock()
+    with run.taken():
         return merge(run, base)
 
 

@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -96,6 +96,16 @@ class OutputFolder:
         except Timeout:
             return False
         return True
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """For a command that writes into a finished run."""
+        self.read_run()  # A folder that is no run's gets no lock file.
+        with ExitStack() as held:
+            if not self.try_lock(held):
+                raise UserError(f"A run, an export or another merge is using {self.path}. Wait for it to end.")
+            self.take_stock()
+            yield
 
     def take_stock(self) -> None:
         """Under the lock, before writing: end what a kill cut short, and list the files of a run that has not."""
