@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from hf_ext.recipe.fields import Recipe
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import OWN_LAUNCHER, is_launched
+from hf_ext.system.network import free_port
 
 # After one rank has failed, the others may be waiting for it in a collective.
 SECONDS_AFTER_FAILURE = 20.0
@@ -57,13 +57,11 @@ def _gpus_without_ranks(recipe: Recipe) -> int:
 
 def launch(command: Sequence[str], processes: int) -> int:
     """Run `command` as the ranks of one machine. Unlike torchrun, pass on every stop signal and the exit status."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     shared = {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // processes)),
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),
         OWN_LAUNCHER: str(os.getpid()),

@@ -17,7 +17,7 @@ from hf_ext.answers.generate import generate
 from hf_ext.answers.held_out import held_out_rows
 from hf_ext.answers.prompts import Prompter
 from hf_ext.export.merge import merge
-from hf_ext.export.programs import call, find, free_port, private_env, serving
+from hf_ext.export.programs import call, find, private_env, serving
 from hf_ext.export.served_prompt import jinja_template, modelfile, without_bos
 from hf_ext.outputs import owned
 from hf_ext.outputs.folder import OutputFolder, write_json
@@ -25,6 +25,7 @@ from hf_ext.outputs.model_files import GGUF, model_files
 from hf_ext.outputs.trained import load_to_answer, model_arguments, saved_tokenizer
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
+from hf_ext.system.network import free_port
 
 FILE, CONVERTER = "model.gguf", "convert_hf_to_gguf.py"
 EDITOR = "gguf.scripts.gguf_new_metadata"  # from llama.cpp's own package

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -30,11 +29,6 @@ def call(*command: Any, env: dict[str, str] | None = None) -> str:
             raise _failure(command, log)
         log.seek(0)
         return log.read()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def private_env(**own: Any) -> dict[str, str]:

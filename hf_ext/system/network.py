@@ -13,6 +13,11 @@ import torch.distributed as dist
 LONGEST_PREPARATION = timedelta(days=1)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @cache
 def meeting_store() -> dist.Store:
     """The launcher's key-value store, which needs no process group and works while a collective hangs."""
