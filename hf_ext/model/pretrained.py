@@ -98,7 +98,6 @@ def _published_tokenizer(model: ModelArguments) -> Any:
         raise UserError(f'{key} "{name}" holds no tokenizer. Name one with tokenizer_name_or_path.')
     if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():  # a processor's
         tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
-    tokenizer.name_or_path = name
     return tokenizer
 
 
