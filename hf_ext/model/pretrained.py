@@ -154,6 +154,9 @@ def load_weights(model: ModelArguments, config: Any = None, quantize_on: Any = N
             f'model_name_or_path "{name}" lacks {len(missing)} of the weights of a {type(loaded).__name__}, such as '
             f"{missing[0]}. Name a whole causal language model, or set from_scratch to draw new weights."
         )
+    if conversions := getattr(loaded, "_weight_conversions", None):
+        # Under ZeRO-3 transformers keeps the unused ones too, and undoing those would save wrong names.
+        loaded._weight_conversions = [each for each in conversions if each.was_used()]
     return loaded
 
 

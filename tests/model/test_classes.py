@@ -13,11 +13,15 @@ from hf_ext.export.card import card_text
 from hf_ext.model.classes import auto_name, continues_text
 from hf_ext.outputs.folder import OutputFolder
 from tests.commands.runs import train
-from tests.export.finished import disturb
+from tests.export.finished import disturb, finished_run
 from tests.families import family
+from tests.hub import hub
 from tests.model.build import load, logits, saved
+from tests.model.test_published import assert_whole, published
 from tests.runner.forked import flags, read, weights
 from tests.tiny import tiny_tokenizer
+
+__all__ = ["hub"]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,13 @@ def test_each_command_and_the_cards_code_open_a_wrapper(tmp_path, chat_file, cap
             exec(code.replace("path/to/the/base", str(tmp_path / "base")).replace("=256", "=2"), found := {})
             opened.append(found["model"])
     assert all(any("vision_tower" in name for name, _ in model.named_parameters()) for model in opened)
+
+
+def test_a_pushed_wrapper_is_whole(tmp_path, chat_file, hub):
+    base = published("Qwen3.5", tmp_path / "base")
+    run, *_ = finished_run(tmp_path / "run", base, chat_file)
+    assert main(["merge", str(run.path)]) == main(["push", str(run.path), "--hub_merged_model_id", "me/tuned"]) == 0
+    assert_whole(hub.repos["me/tuned"].download(tmp_path / "pushed"), base)
 
 
 def test_an_adapter_of_the_text_class_is_continued_in_that_class(tmp_path):

@@ -20,6 +20,7 @@ from tests.commands.runs import train
 from tests.export.finished import disturb, finished_run, logits_of
 from tests.families import FAMILIES, family
 from tests.runner.forked import read
+from tests.runner.forked import run as launch
 from tests.tiny import tiny_chats, tiny_tokenizer
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -95,6 +96,16 @@ def row_of(name, folder):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_does_what_the_table_says(name, tmp_path):
     assert row_of(name, tmp_path) in PAGE.read_text()
+
+
+def test_a_wrapper_that_is_tuned_in_full_under_zero3_keeps_its_names_and_its_tower(tmp_path, chat_file):
+    base = published("Gemma 4 MoE", tmp_path / "base")
+    keys = {"finetune_type": "full", "deepspeed": "zero3", "bf16": False, "max_steps": 2, "weight_decay": 0.1}
+    launch(
+        {"model_name_or_path": base, "dataset": chat_file, "output_dir": tmp_path / "out", "eval_size": 0, **keys},
+        ranks=2,
+    ).ok()
+    assert_whole(tmp_path / "out/final", base)
 
 
 if __name__ == "__main__":
