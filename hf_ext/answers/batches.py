@@ -32,8 +32,9 @@ class Batches:
         self.widest_padded = switch - limit if "position_ids" in inspect.signature(model.forward).parameters else 0
         cache = cache_of(prompts[0][:1]) if self.rows > 1 else None  # It shows what a row holds.
         self.shared, self.layers = 0, getattr(cache, "layers", [])
+        self.drops_rows = type(cache) is DynamicCache  # or repeats them
         # A recurrent state cannot be moved behind padding.
-        if type(cache) is DynamicCache and set(map(type, self.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        if self.drops_rows and set(map(type, self.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
             windows = [layer.sliding_window for layer in self.layers if layer.is_sliding]
             prefix = commonprefix(prompts)[: min([*map(len, prompts), *windows]) - 1]
             if len(prefix) > 1 and max(map(len, prompts)) + limit <= switch:
@@ -44,10 +45,14 @@ class Batches:
         order = deque(sorted((-len(ids), index) for index, ids in enumerate(self.prompts)))
         while order:
             batch: list[int] = []
-            width = -order[0][0]
-            most = max(1, min(self.rows, room // 2 // self._row_bytes(width)))
+            width, left = -order[0][0], room // 2
             padding = FREE_PADDING if width <= self.widest_padded else 0
-            while order and len(batch) < most and (padding := padding - width - order[0][0]) >= 0:
+            while order and len(batch) < self.rows:
+                prompt = self.prompts[order[0][1]]
+                read = not (batch and self.drops_rows and prompt == self.prompts[batch[-1]])
+                padding, left = padding - read * (width - len(prompt)), left - self._row_bytes(width, read)
+                if batch and min(padding, left) < 0:
+                    break
                 batch.append(order.popleft()[1])
             yield batch
 
@@ -63,12 +68,13 @@ class Batches:
                 cache.update(*(held[0][:, places].transpose(0, 1) for held in (layer.keys, layer.values)), number)
         return self.shared
 
-    def _row_bytes(self, width: int) -> int:
-        """Its cache, its logits, and one layer's activations while the prompt is read."""
+    def _row_bytes(self, width: int, read: bool) -> int:
+        """Its cache, its logits, and one layer's activations if the prompt is `read` for it."""
         keyed = [layer for layer in self.layers if getattr(layer, "keys", None) is not None]
         token = sum(layer.keys.nbytes + layer.values.nbytes for layer in keyed) // max(self.shared, 1)
         states = [state for layer in self.layers for state in getattr(layer, "recurrent_states", {}).values()]
         sizes = [state.nbytes for state in states if state is not None]
         attention = 8 * getattr(self.config, "num_attention_heads", 0) * width
         active = 128 * self.config.hidden_size + attention + max(sizes, default=0)
-        return token * (width + self.limit) + sum(sizes) + 16 * self.config.vocab_size + active * (width - self.shared)
+        reading = active * (width - self.shared if read else 1)
+        return token * (width + self.limit) + sum(sizes) + 16 * self.config.vocab_size + reading

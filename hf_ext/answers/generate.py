@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, GenerationMixin, StopStringCriteria
+from transformers import GenerationMixin, StopStringCriteria
 
 from hf_ext.answers.batches import Batches
+from hf_ext.answers.branches import Branches
 from hf_ext.answers.folding import folded
 from hf_ext.model.pretrained import context_length
 from hf_ext.step.memory.budget import Watermark, budget_bytes, spare_bytes
@@ -84,23 +85,37 @@ class _Decoder:
 
     def answer(self, prompts: list[list[int]], batches: Batches) -> Iterator[tuple[int, Answer]]:
         """Yields each row's number and its answer."""
-        ids, _, inputs = self._prepared(prompts)
-        unread = ids.shape[1] - batches.fill(inputs.get("cache"), prompts)
-        # Each row has its own, such as a repetition penalty, since a batch's would count the padding.
-        rules = [self._prepared([prompt])[1] for prompt in prompts] if self._prepared(prompts[:1])[1] else []
+        sources = list(range(len(prompts)))  # for each row, the number of its prompt among those that are read
+        if batches.drops_rows:
+            numbers: dict[tuple[int, ...], int] = {}
+            sources = [numbers.setdefault(tuple(prompt), len(numbers)) for prompt in prompts]
+        distinct = [*dict(zip(sources, prompts, strict=True)).values()]
+        ids, any_rules, inputs = self._prepared(distinct)
+        # Each prompt has its own, such as a repetition penalty, since a batch's would count the padding.
+        rules = [self._prepared([prompt])[1] for prompt in distinct] if any_rules else []
         context, stops = context_length(self.model.config) or sys.maxsize, self.settings["eos_token_id"] or []
-        rows, width, totals = list(range(len(prompts))), ids.shape[1], torch.zeros(len(ids), device=ids.device)
-        running = set(rows)
+        rows, width, totals = list(range(len(prompts))), ids.shape[1], torch.zeros(len(prompts), device=ids.device)
+        running, limit = set(rows), self.settings["max_new_tokens"]
         if self.streamer:
             self.streamer.put(ids.cpu())
+        logits, branches = self._forward(ids, width - batches.fill(inputs.get("cache"), distinct), inputs, True), None
+        if len(distinct) < len(prompts):
+            ids, logits = ids[sources], logits[sources]
+            if Branches.suit(self.model, inputs, width, limit, sources):
+                branches = Branches(self.model, inputs, [*map(len, distinct)], sources)
+            else:
+                _select_rows(inputs, ids.new_tensor(sources))
         while running:
-            logits = self._forward(ids, unread, inputs, first=ids.shape[1] == width)
-            scores, unread = logits, 1
-            if rules:
-                own = [ids[at, None, width - len(prompts[row]) :] for at, row in enumerate(rows)]
-                scores = torch.cat([rules[row](own[at], logits[at, None].clone()) for at, row in enumerate(rows)])
-            sample = self.settings["do_sample"]
-            tokens = scores.softmax(-1).multinomial(1) if sample else scores.max(-1, keepdim=True).indices
+            if ids.shape[1] > width and branches:
+                self.model._has_unfinished_sequences(False, self.synced, ids.device)
+                logits = branches.logits(rows, ids[:, -1]).to(ids.device, torch.float32)
+            elif ids.shape[1] > width:
+                logits = self._forward(ids, 1, inputs, first=False)
+            scores = logits.clone() if rules else logits
+            for source in {sources[row] for row in rows} if rules else ():
+                own = [at for at, row in enumerate(rows) if sources[row] == source]
+                scores[own] = rules[source](ids[own, width - len(distinct[source]) :], scores[own])
+            tokens = _drawn(scores) if self.settings["do_sample"] else scores.max(-1, keepdim=True).indices
             totals += logits.log_softmax(-1).gather(1, tokens)[:, 0]
             ids = torch.cat([ids, tokens], 1)
             if self.streamer:
@@ -109,18 +124,16 @@ class _Decoder:
             ended = self.ends(ids, None).tolist() if self.ends else [False] * len(rows)
             for at, (row, token) in enumerate(zip(rows, tokens[:, 0].tolist(), strict=True)):
                 stopped = token in stops
-                full = count >= min(self.settings["max_new_tokens"], context - len(prompts[row]))
+                full = count >= min(limit, context - len(prompts[row]))
                 if row in running and (stopped or ended[at] or full):
                     running.remove(row)
                     written = ids[at, width : width + count - stopped].tolist()
                     yield row, Answer(written, not (stopped or ended[at]), totals[at].item(), [token] * stopped)
-            if 0 < len(running) < len(rows) and type(inputs.get("cache")) is DynamicCache:
+            if 0 < len(running) < len(rows) and batches.drops_rows:
                 kept = torch.tensor([at for at, row in enumerate(rows) if row in running], device=ids.device)
                 rows, ids, totals = sorted(running), ids[kept], totals[kept]
-                inputs["cache"].reorder_cache(kept)
-                for name in ("attention_mask", "position_ids"):  # [..., rows, tokens]
-                    if inputs.get(name) is not None:
-                        inputs[name] = inputs[name].index_select(-2, kept)
+                if not branches:
+                    _select_rows(inputs, kept)
         if self.streamer:
             self.streamer.end()
 
@@ -156,3 +169,19 @@ class _Decoder:
         outputs = model(**given, return_dict=True)
         inputs |= model._update_model_kwargs_for_generation(outputs, inputs)
         return outputs.logits[:, -1].to(ids.device, torch.float32)
+
+
+def _drawn(scores: torch.Tensor) -> torch.Tensor:
+    """`multinomial` draws a number for each entry of the vocabulary, which on a CPU takes ten times as long."""
+    odds = scores.softmax(-1)
+    if not odds.is_cpu or odds[:, 0].isnan().any():  # It also refuses what is no distribution.
+        return odds.multinomial(1)
+    sums = odds.double().cumsum(1)
+    return torch.searchsorted(sums, torch.rand_like(sums[:, -1:]) * sums[:, -1:], right=True)
+
+
+def _select_rows(inputs: dict[str, Any], rows: torch.Tensor) -> None:
+    inputs["cache"].reorder_cache(rows)
+    for name in ("attention_mask", "position_ids"):  # [..., rows, tokens]
+        if inputs.get(name) is not None:
+            inputs[name] = inputs[name].index_select(-2, rows)

@@ -120,6 +120,36 @@ def test_the_probability_is_that_of_the_answer_and_its_stop():
         assert answer.log_probability == pytest.approx(odds[:LIMIT].sum().item(), abs=1e-3)
 
 
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_sample_of_a_repeated_prompt_has_the_probability_that_it_has_alone(kind):
+    model, prompts = lively(kind), [ids for ids in drawn(lengths=(1, 6, 3)) for _ in range(3)]
+    torch.manual_seed(0)
+    answers = generate(model, prompts, LIMIT, stops=STOPS, temperature=1.0)
+    assert len({len(answer.ids) for answer in answers}) > 2
+    for ids, answer in zip(prompts, answers, strict=True):
+        written = answer.ids + answer.ending
+        odds = model(torch.tensor([ids + written]), use_cache=False).logits[0, len(ids) - 1 : -1].log_softmax(-1)
+        assert answer.log_probability == pytest.approx(odds[range(len(written)), written].sum().item(), abs=2e-3)
+
+
+@pytest.mark.parametrize(("limit", "second"), [(LIMIT, (2, 4)), (100, (8, 1))])
+def test_a_repeated_prompt_is_read_once_and_while_it_is_long_its_keys_are_held_once(limit, second):
+    model, prompts = lively(), [ids for ids in drawn(shared=0, lengths=(30, 25)) for _ in range(4)]
+    expected, seen = stock(model, prompts, limit), passes(model)
+    assert [(answer.ids, answer.cut) for answer in generate(model, prompts, limit, stops=STOPS)] == expected
+    assert seen[1:3] == [(2, 30), second]
+
+
+def test_samples_follow_the_tempered_distribution_of_the_likeliest_tokens():
+    model, prompt = lively(), drawn()[0]
+    top = (model(torch.tensor([prompt])).logits[0, -1] / 0.5).topk(3)
+    torch.manual_seed(0)
+    answers = generate(model, [prompt] * 1280, 1, temperature=0.5, sampling={"top_k": 3})
+    counts = [sum(answer.ids + answer.ending == [token] for answer in answers) for token in top.indices.tolist()]
+    assert sum(counts) == 1280
+    assert counts == pytest.approx((1280 * top.values.softmax(0)).tolist(), abs=60)
+
+
 def test_a_repeated_prompt_gets_several_samples():
     answers = generate(lively(), drawn(lengths=[3]) * 4, LIMIT, temperature=1.0)
     assert len({tuple(answer.ids) for answer in answers}) == 4
