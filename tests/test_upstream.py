@@ -25,8 +25,9 @@ PRIVATE = {
         _prepare_input _get_num_items_in_batch _globalstep_last_logged _trial _load_from_checkpoint _load_best_model
         _push_from_checkpoint _run_epoch _save _save_checkpoint _tr_loss lr_scheduler._last_lr args._validate_args""",
     "model": """_forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _weight_conversions
-        _backward_hooks _backward_pre_hooks _parameters _supports_sdpa _supports_attention_backend config._attn_implementation
+        _backward_hooks _backward_pre_hooks _parameters _supports_sdpa config._attn_implementation
         _keep_in_fp32_modules_strict _gradient_checkpointing_func config._attn_implementation_internal
+        _supports_attention_backend
         config._experts_implementation_internal _has_unfinished_sequences _update_model_kwargs_for_generation
         generation_config._from_model_config generation_config._original_object_hash config._decode_special_floats
         _can_set_attn_implementation""",

@@ -51,8 +51,10 @@ def _changes(trainer: type) -> Iterator[str]:
 
 
 def _our_heirs(cls: type) -> Iterator[type]:
-    for heir in filter(lambda heir: heir.__module__.startswith("hf_ext."), cls.__subclasses__()):
-        yield from (heir, *_our_heirs(heir))
+    heirs: list[type] = cls.__subclasses__()
+    for heir in heirs:
+        if heir.__module__.startswith("hf_ext."):
+            yield from (heir, *_our_heirs(heir))
 
 
 def _takes_the_same(*functions: Any) -> bool:

@@ -1,7 +1,6 @@
 """Drop-in subclasses of TRL's DPOTrainer and DPOConfig."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import trl
@@ -32,12 +31,12 @@ class DPOTrainer(LossFilter, Preference, SafeCheckpoints, trl.DPOTrainer):
     """TRL's DPOTrainer on the fast step, with the memory planner and safe checkpoints."""
 
     _model_callers = ("_compute_loss", "compute_ref_log_probs")
-    _reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
+    _reference_columns = _precomputed = ("ref_chosen_logps", "ref_rejected_logps")
     _answer_columns = ("chosen_ids", "rejected_ids")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._request = Request(("entropy", "mean_logits", "is_top1", *["log_sum_sq_probs"] * self.use_weighting))
+    @property
+    def _request(self) -> Request:  # type: ignore[override]
+        return Request(("entropy", "mean_logits", "is_top1", *["log_sum_sq_probs"] * self.use_weighting))
 
     def _rows(self, batch: Batch) -> list[Example]:
         inputs = {key: value for key, value in batch.items() if key not in self._reference_columns}
@@ -49,8 +48,7 @@ class DPOTrainer(LossFilter, Preference, SafeCheckpoints, trl.DPOTrainer):
         return [pair for number in range(len(batches)) for pair in self._items(table, number)]
 
     def _reference_sums(self, batch: Batch, reference: ScoreTable, number: int) -> Tensor:
-        if self.ld_alpha is None:
-            return super()._reference_sums(batch, reference, number)
+        """TRL's own: `ld_alpha` weights them, and another order of adding would break ties with the model's."""
         model = reference.stand_in(number)
         with replaced((self, "ref_model", model)):
             return torch.stack(self.compute_ref_log_probs(model, batch))

@@ -95,7 +95,8 @@ class GRPOTrainer(LossFilter, TRLLoss, SafeCheckpoints, trl.GRPOTrainer):
             table = self._table([_rows(input_ids, attention_mask, logits_to_keep)])
             plain = kwargs.get("images") is None and kwargs.get("sampling_mask") is None
             if all(gather(plain and passes.taking(table.rows) is passes, table.ranks)):
-                table.fill(passes, _by_prompt(table))
+                with self._fused_reference():
+                    table.fill(passes, _by_prompt(table))
                 model = table.stand_in(0)
         arguments = (model, input_ids, attention_mask, logits_to_keep, *args)
         return super()._get_per_token_logps_and_entropies(*arguments, **kwargs)

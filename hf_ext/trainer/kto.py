@@ -1,7 +1,6 @@
 """Drop-in subclasses of TRL's KTOTrainer and KTOConfig."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import trl
@@ -33,14 +32,15 @@ class KTOTrainer(LossFilter, Preference, SafeCheckpoints, trl.KTOTrainer):
 
     _request = Request(("entropy", "mean_logits"))
     _model_callers = ("_compute_loss", "_compute_kl_logps", "compute_ref_log_probs")
+    _precomputed = ("ref_logps", "ref_KL_logps")
     _answer_columns = ("completion_ids",)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._reference_columns = ("ref_KL_logps", "ref_logps") if self.calculate_KL else ("ref_logps",)
+    @property
+    def _reference_columns(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("ref_KL_logps", "ref_logps") if self.calculate_KL else ("ref_logps",)
 
     def _rows(self, batch: Batch) -> list[Example]:
-        inputs, rows = {key: batch[key] for key in batch.keys() - {"label", "ref_logps", "ref_KL_logps"}}, []
+        inputs, rows = {key: batch[key] for key in batch.keys() - {"label", *self._precomputed}}, []
         kl = {key[3:]: inputs.pop(key) for key in [*inputs] if key.startswith("KL_")}
         for call in (kl, inputs) if self.calculate_KL else (inputs,):
             rows += rows_of(scored=call.pop("completion_mask"), **call)

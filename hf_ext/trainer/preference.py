@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from trl.trainer.utils import use_adapter
@@ -16,6 +17,7 @@ from trl.trainer.utils import use_adapter
 from hf_ext.step.exact import in_fp32
 from hf_ext.step.head import Request
 from hf_ext.step.parts import context_of
+from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 from hf_ext.system.ranks import gather
@@ -30,6 +32,7 @@ class Preference(TRLLoss):
     """A row of the data, an item, is one row of the table for each of `_reference_columns`."""
 
     _reference_columns: tuple[str, ...]  # TRL's names for an item's sums, in the order of `_rows`
+    _precomputed: tuple[str, str]  # the same, as `compute_ref_log_probs` returns them
     _answer_columns: tuple[str, ...]  # those of the data that are trained together
     precompute_ref_logps: bool
 
@@ -62,8 +65,18 @@ class Preference(TRLLoss):
         with replaced((self, "precompute_ref_logps", True)):
             return super()._batch_loss(model, batch)
 
+    def compute_ref_log_probs(self, model: Any, inputs: Batch) -> Any:
+        """TRL calls this for `precompute_ref_log_probs`, where an engine has wrapped the model in a way of its own."""
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or isinstance(model, StandIn)):
+            self._plan_evaluation(self.train_dataset)
+            with suppress(Unsupported), replaced((self, "precompute_ref_logps", False)):
+                if self._planner and model is (self.ref_model or self.model):
+                    self._add_reference([batch := dict(inputs)], self._read([batch]))
+                    return tuple(map(batch.get, self._precomputed))
+        return super().compute_ref_log_probs(model, inputs)
+
     def _add_reference(self, batches: list[Batch], table: ScoreTable, exact: bool = False) -> None:
-        if self.precompute_ref_logps and (not exact or self.ref_model is None):
+        if self.precompute_ref_logps and not (exact and (self.ref_model or isinstance(self.bare_model, PeftModel))):
             return
         # A reference that moves is asked each time, and a stream may never come back to a row.
         kept = not (self.args.sync_ref_model or isinstance(self.train_dataset, datasets.IterableDataset))
@@ -93,13 +106,12 @@ class Preference(TRLLoss):
     @contextmanager
     def _as_reference(self, exact: bool) -> Iterator[StockModel]:
         with ExitStack() as stack:
-            if self.ref_model is None:
-                model, passes = self.bare_model, self._passes()
+            model, passes = self.bare_model, self._reference_passes() if self.ref_model else self._passes()
+            if self.ref_model and exact:
+                stack.enter_context(in_fp32(passes.model, passes.device))
+            elif not self.ref_model and isinstance(model, PeftModel):
                 stack.enter_context(use_adapter(model, "ref" if "ref" in model.peft_config else None))
-            else:
-                passes = self._reference_passes()
-                if exact:
-                    stack.enter_context(in_fp32(passes.model, passes.device))
+                stack.enter_context(self._fused_reference())
             with in_mode(passes.model, False):  # A value that is kept must not be one draw of dropout or noise.
                 yield passes
 

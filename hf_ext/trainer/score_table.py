@@ -11,7 +11,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from hf_ext.step.head import Request, Scores
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported, unpack
 from hf_ext.step.rows.microbatch import upload
-from hf_ext.step.rows.plan import KEYS_PER_TOKEN, Plan, plan_step, row_tokens
+from hf_ext.step.rows.plan import KEYS_PER_TOKEN, Plan, in_order, plan_step, row_tokens
 from hf_ext.step.stock_model import StockModel
 from hf_ext.system.ranks import gather
 
@@ -41,14 +41,16 @@ class ScoreTable:
 
     def cut(self, model: StockModel, groups: Groups, share: bool = True) -> list[tuple[list[int], dict[str, Any]]]:
         """Micro-batches, each with its layout for `run`. Every rank gets as many, some perhaps empty."""
-        share &= model.plan.share_prefixes and not model.needs_whole_examples()
         ids = [row.ids for row in self.rows]
+        longest = max(gather(max(map(len, ids), default=0), self.ranks))
+        share &= model.shares_prefixes(longest) and not model.needs_whole_examples()
         groups = [[row for row in group if self.rows[row].labelled] for group in groups]
         parts = _pack(ids, [group for group in groups if group], model.plan, share)
         sizes = gather([row_tokens(ids, part, share) for part in parts], self.ranks)
         largest = [max(each[n] for each in sizes if n < len(each)) for n in range(max(map(len, sizes)))]
         parts += [[] for _ in largest[len(parts) :]]
-        return [(part, {"share": share, "largest": most}) for part, most in zip(parts, largest, strict=True)]
+        layouts = ({"share": share, "longest": longest, "largest": most} for most in largest)
+        return [*zip(parts, layouts, strict=True)]
 
     @torch.no_grad()
     def fill(self, model: StockModel, groups: Groups, share: bool = True) -> None:
@@ -91,12 +93,10 @@ class StandIn:
 
 
 def _pack(ids: list[np.ndarray], groups: Groups, plan: Plan, share: bool) -> Groups:
-    def text(row: int) -> bytes:  # In dictionary order a row's longest common prefix is the one with its neighbour.
-        return ids[row].astype(">u4").tobytes()
-
     parts: Groups = []
     tokens, keys, budget = 0, 0, min(plan.token_budget, plan.worst_tokens)
-    for group in sorted((sorted(group, key=text) for group in groups), key=lambda group: text(group[0])):
+    by_first = {group[0]: group for group in (in_order(ids, group, share) for group in groups)}
+    for group in (by_first[row] for row in in_order(ids, by_first, share)):
         alone, lengths = row_tokens(ids, group, share), sum(len(ids[row]) for row in group)
         last = parts[-1][-1:] if parts else []
         tokens, keys = tokens + row_tokens(ids, last + group, share) - row_tokens(ids, last, share), keys + lengths

@@ -98,6 +98,20 @@ class TRLLoss(PlannedTraining):
         self._flat_reference.plan = replace(self._planner.flat.plan, fused_lora=False, compile=False)
         return self._flat_reference
 
+    @contextmanager
+    def _fused_reference(self) -> Iterator[None]:
+        """While TRL has the adapter off or its copy on, keep the fused layers: equal weights then give equal scores."""
+        changes: list[tuple[Any, str, Any]] = []
+        if self._planner and (lora := self._planner.flat.lora).layers:
+            for layer in lora.layers:
+                if (module := layer.module).disable_adapters:
+                    changes.append((layer, "gain", layer.gain * 0))
+                elif module.active_adapters == ["ref"]:
+                    changes += [(layer, "down", module.lora_A["ref"]), (layer, "up", module.lora_B["ref"])]
+            changes.append((lora, "forwards", lambda: {layer.module: layer.call for layer in lora.layers}))
+        with replaced(*changes):
+            yield
+
     def _table(self, rows: list[list[Example]], request: Request | None = None) -> ScoreTable:
         return ScoreTable(rows, request or self._request, self.args.device, self.args.world_size)
 

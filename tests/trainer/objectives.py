@@ -7,8 +7,12 @@ import datasets
 import pytest
 import torch
 import trl
+from peft import LoraConfig
 
 import hf_ext
+from hf_ext.engines import deepspeed_file
+from hf_ext.engines.fsdp import allow_fsdp_on_cpu
+from tests.engines.jobs import engine_of
 from tests.parity import Gradients, assert_same_steps, settings
 from tests.tiny import WORDS, tiny_tokenizer
 
@@ -90,7 +94,7 @@ def figures(trainer):
 
 def assert_same_logs(ours, stock):
     for found, expected in zip(figures(ours), figures(stock), strict=True):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-4)
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-4), (found, expected)
 
 
 def assert_parity(kind, model, folder, ours=None, fast=True, **changes):
@@ -101,3 +105,51 @@ def assert_parity(kind, model, folder, ours=None, fast=True, **changes):
     trainer.state.log_history = stock.state.log_history = []  # GRPO's loss can be 0, which has no relative error.
     assert_same_steps(trainer, stock)
     return trainer
+
+
+def in_ranks(folder, base, engine, kind, lora):
+    """Three steps, the last two again after a resume. Two ranks of an `engine` get the rows that one process gets."""
+    changes = {"per_device_train_batch_size": 2 if engine else 4, "max_steps": 3, "max_grad_norm": 1e3}
+    changes |= {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "adam_epsilon": 1.0}
+    if engine == "fsdp":
+        changes["fsdp"] = True
+        allow_fsdp_on_cpu(changes)
+    elif engine and engine != "ddp":
+        changes["deepspeed"] = deepspeed_file(engine)
+    if kind == "GRPO":
+        changes |= {"beta": 0.1, "num_iterations": 2, "top_k": 1, "shuffle_dataset": False}
+    else:
+        changes["train_sampling_strategy"] = "sequential"
+    rows = rows_for(kind, 16 if kind == "GRPO" else 8)
+    if kind != "GRPO":  # TRL would pair KTO's rows within each rank's batch.
+        ids = {name: TOKENIZER(list(rows[name])).input_ids for name in rows.column_names if name != "label"}
+        columns = {f"{name}_ids": values for name, values in ids.items()}
+        if kind == "KTO":
+            columns |= {"KL_completion_ids": ids["completion"][::-1], "label": list(rows["label"])}
+        rows = datasets.Dataset.from_dict(columns)
+
+    def launch(checkpoint):
+        args = getattr(hf_ext, f"{kind}Config")(**settings(folder, bf16=False, **changes))
+        options = {"reward_funcs": varied_reward} if kind == "GRPO" else {}
+        options |= {"peft_config": LoraConfig(r=16, target_modules="all-linear")} if lora else {}
+        args.model_init_kwargs = {"use_kernels": False, "dtype": "float32", "device_map": None}
+        trainer = getattr(hf_ext, f"{kind}Trainer")(str(base), args=args, train_dataset=rows, **options)
+        if kind == "GRPO":
+            generate = trainer._generate_single_turn
+            trainer._generate_single_turn = lambda *a: (
+                [ids[: 1 + n % 4] for n, ids in enumerate(generate(*a)[0])],
+                None,
+                None,
+            )
+        trainer.train(resume_from_checkpoint=checkpoint)
+        assert trainer.plan, trainer.stock_reason
+        return trainer
+
+    trainer = launch(None)
+    found = {key: [entry[key] for entry in trainer.state.log_history if key in entry] for key in ("loss", "grad_norm")}
+    if kind != "GRPO":
+        found["held_out"] = [row["loss"] for row in trainer.example_figures(rows.select(range(3)))]
+    resumed = launch(f"{folder}/checkpoint-1").state.log_history
+    found["resumed"] = [entry["grad_norm"] for entry in resumed if "grad_norm" in entry]
+    assert found["resumed"] == pytest.approx(found["grad_norm"], rel=1e-5)
+    return found | {"engine": engine_of(trainer.model_wrapped)}

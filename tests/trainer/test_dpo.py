@@ -46,6 +46,13 @@ def test_options_match_trl(changes, tmp_path):
     assert_parity("DPO", tiny_model(), tmp_path, **changes)
 
 
+@pytest.mark.parametrize("options", [LORA["options"], {"ref_model": None}], ids=["lora", "full"])
+def test_precomputing_without_a_second_model_takes_the_fast_step(options, tmp_path, passes):
+    trainer = assert_parity("DPO", tiny_model(), tmp_path, options=options, precompute_ref_log_probs=True)
+    assert trainer.ref_model is None
+    assert [graded for _, graded in passes] == [False] * 4 + [True] * 2
+
+
 def test_a_pair_that_no_micro_batch_holds_matches_trl(tmp_path, monkeypatch):
     choose = Footprint.choose
     monkeypatch.setattr(Footprint, "choose", lambda *a: replace(choose(*a), token_budget=32, worst_tokens=32))
@@ -69,7 +76,7 @@ def test_the_answers_of_a_pair_share_no_dropout_or_noise(noise, tmp_path, passes
     tokens = sum(
         2 * len(row["prompt_ids"]) + len(row["chosen_ids"] + row["rejected_ids"]) for row in trainer.train_dataset
     )
-    assert sum(count for count, graded in passes if graded) == tokens or not trainer.plan and "attention" in noise
+    assert sum(count for count, graded in passes if graded) == tokens
 
 
 def test_a_step_that_runs_out_of_memory_is_repeated_and_counted_once(tmp_path, monkeypatch, capfd):

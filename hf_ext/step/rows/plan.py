@@ -63,7 +63,7 @@ def plan_step(rows: Sequence[np.ndarray], budget: int, ranks: int = 1, share: bo
 
     Every rank gets the same number of micro-batches, some perhaps empty, because sharded engines run in lockstep.
     """
-    order = _in_order(rows, range(len(rows)), share)
+    order = in_order(rows, range(len(rows)), share)
     dealt = [order] if ranks == 1 else _deal(rows, order, ranks, share)
     runs = [_Run(rows, indices, share) for indices in dealt]
     count = max(1, *(len(run.fill(budget)) for run in runs))
@@ -75,14 +75,14 @@ def plan_groups(
 ) -> list[list[list[int]]]:
     """As `plan_step`, but rows of the same group stay together, if each group fits and each rank can have one."""
     members = [np.flatnonzero(groups == group).tolist() for group in np.unique(groups)]
-    sizes = [row_tokens(rows, _in_order(rows, part, share), share) for part in members]
+    sizes = [row_tokens(rows, in_order(rows, part, share), share) for part in members]
     if len(members) < ranks or max(sizes) > budget:
         return plan_step(rows, budget, ranks, share)
     dealt = plan_step([np.empty(size) for size in sizes], budget, ranks)
-    return [[_in_order(rows, [i for group in part for i in members[group]], share) for part in own] for own in dealt]
+    return [[in_order(rows, [i for group in part for i in members[group]], share) for part in own] for own in dealt]
 
 
-def _in_order(rows: Sequence[np.ndarray], indices: Iterable[int], share: bool) -> list[int]:
+def in_order(rows: Sequence[np.ndarray], indices: Iterable[int], share: bool) -> list[int]:
     """In dictionary order a row's longest common prefix is the one with its neighbour."""
     return sorted(indices, key=lambda i: rows[i].astype(">u4").tobytes()) if share else [*indices]
 
