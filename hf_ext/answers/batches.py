@@ -1,7 +1,6 @@
 """Which prompts are answered together, and the start that they share."""
 
 import inspect
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from os.path import commonprefix
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_ext.step.parts import rope_limit
 
 MOST_ON_CPU, MOST_ON_GPU = 64, 256  # rows
 FREE_PADDING = 1024  # tokens, which cost about as much as the passes of one more batch
@@ -23,9 +24,7 @@ class Batches:
         self.prompts, self.limit, self.config = prompts, limit, model.config.get_text_config()
         most = MOST_ON_CPU if model.device.type == "cpu" else MOST_ON_GPU
         self.rows = 1 if self.config.model_type in WRONG_IN_BATCHES else min(most, len(prompts))
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        # LongRoPE changes the frequencies of a whole batch once any row is past this length.
-        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        switch = rope_limit(self.config)  # One row past it changes the frequencies of its whole batch.
         if self.config.model_type == "gpt_neo":  # Its mask is as wide as its context, padding and all.
             switch = self.config.max_position_embeddings
         # Without positions, a model may count its padding as text.

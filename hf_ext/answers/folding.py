@@ -15,6 +15,7 @@ from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 
 from hf_ext.outputs.trained import is_quick
+from hf_ext.step.layers.frozen import onednn_linear
 from hf_ext.step.memory.budget import spare_bytes
 from hf_ext.system.attributes import replaced
 
@@ -89,7 +90,7 @@ def _linear(own: Any, held: list[Tensor], bias: Tensor | None, x: Tensor) -> Ten
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return onednn_linear(x, weight, bias, None)
     if x.is_cpu and x.shape[:-1].numel() > 4:  # An emulated type is quick only while reading the weight is the cost.
         return nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
     return nn.functional.linear(x, weight, bias)

@@ -109,10 +109,10 @@ def find_parts(model: nn.Module) -> Parts:
     find_head(causal)
     scale = math.prod((getattr(config, key, None) or 1.0) ** power for key, power in _LOGIT_SCALES.items())
     softcap = getattr(config, "final_logit_softcapping", None) or 0.0
-    return Parts(causal, backbone, config, layers, kinds, scale, softcap, _rope_limit(config))
+    return Parts(causal, backbone, config, layers, kinds, scale, softcap, rope_limit(config))
 
 
-def _rope_limit(config: Any) -> float:
+def rope_limit(config: Any) -> float:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]

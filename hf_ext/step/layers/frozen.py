@@ -77,17 +77,17 @@ def _matmul(
     held = held_weight(operand)
     update = torch.mm(*low_rank) if low_rank else None
     if held and held.packed:
-        return _onednn_linear(x, held.packed[forward], bias, update)
+        return onednn_linear(x, held.packed[forward], bias, update)
     weight = held.read(x.dtype) if held else operand
     if bias is not None and x.is_cpu and x.dtype == torch.bfloat16 and _onednn_has_bf16():
-        return _onednn_linear(x, weight, bias, update)
+        return onednn_linear(x, weight, bias, update)
     weight = weight.t() if forward else weight
     out = x @ weight if update is None else update.addmm_(x, weight)
     # This matmul takes one addend. Added last, the bias costs a rounding, which favours neither side of the update.
     return out if bias is None else out.add_(bias)
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
     if update is None:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.ops.mkldnn._linear_pointwise.binary(x, update, weight, bias, "add")
