@@ -2,7 +2,8 @@
 
 python benchmarks/preferences.py DATA_FOLDER [--unsloth PYTHON] [--only WORKLOAD ...] [--sides PATTERN ...]
 
-Every row is met once, so the reference's pass is in every side's time.
+Every row is met once, so the reference's pass is in every side's time. The gradient's norm is the first timed step's.
+In bf16 a preference loss is uncertain by a few hundredths, since it is a difference of sums over hundreds of tokens.
 """
 
 import argparse
@@ -152,11 +153,20 @@ def measure(side, task, rows, planned_steps):
         **options,
     )
     rewards = {"reward_funcs": by_place} if task.objective == "GRPO" else {}
+
+    class Trainer(getattr(library, f"{task.objective}Trainer")):
+        precomputing = 0.0
+
+        def _precompute_ref_logps(self, *args):
+            start = time.perf_counter()
+            dataset = super()._precompute_ref_logps(*args)
+            self.precomputing += time.perf_counter() - start
+            return dataset
+
     start = time.perf_counter()
-    trainer = getattr(library, f"{task.objective}Trainer")(
+    trainer = Trainer(
         model=model, args=args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **rewards
     )
-    precomputing = (time.perf_counter() - start) * (side.extra == "precompute")
     trainer.add_callback(Stopwatch())
     trainer.train()
 
@@ -164,12 +174,12 @@ def measure(side, task, rows, planned_steps):
     peak = torch.cuda.max_memory_reserved() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     plan = getattr(trainer, "plan", None)
     return {
-        "seconds": (clock[-1] - clock[0] + precomputing) / task.timed,
+        "seconds": (clock[-1] - clock[0] + trainer.precomputing) / task.timed,
         "warm_up_s": clock[0] - start,
         "peak_MB": peak / 2**20,
         # GRPO's loss is 0 by construction, and each side samples its own answers.
         "losses": [entry["completions/mean_length" if rewards else "loss"] for entry in log],
-        "grad_norm": log[0]["grad_norm"],
+        "grad_norm": log[1]["grad_norm"],
         "plan": plan.describe() if plan else getattr(trainer, "stock_reason", None),
     }
 

@@ -45,7 +45,10 @@ class ScoreTable:
         longest = max(gather(max(map(len, ids), default=0), self.ranks))
         share &= model.shares_prefixes(longest) and not model.needs_whole_examples()
         groups = [[row for row in group if self.rows[row].labelled] for group in groups]
-        parts = _pack(ids, [group for group in groups if group], model.plan, share)
+        budget = min(model.plan.token_budget, model.plan.worst_tokens)
+        if self.values.is_cpu:  # Longer rows gain it little speed, and would take more memory than TRL's batch.
+            budget = min(budget, 1024 if model.plan.fused_lora else 2048)
+        parts = _pack(ids, [group for group in groups if group], model.plan, share, budget)
         sizes = gather([row_tokens(ids, part, share) for part in parts], self.ranks)
         largest = [max(each[n] for each in sizes if n < len(each)) for n in range(max(map(len, sizes)))]
         parts += [[] for _ in largest[len(parts) :]]
@@ -92,9 +95,10 @@ class StandIn:
         return FusedCausalLMOutput(**found, label_mask=mask)
 
 
-def _pack(ids: list[np.ndarray], groups: Groups, plan: Plan, share: bool) -> Groups:
+def _pack(ids: list[np.ndarray], groups: Groups, plan: Plan, share: bool, budget: int) -> Groups:
+    """Groups are put together up to `budget` tokens. One is cut only where the plan has no room for it."""
     parts: Groups = []
-    tokens, keys, budget = 0, 0, min(plan.token_budget, plan.worst_tokens)
+    tokens = keys = 0
     by_first = {group[0]: group for group in (in_order(ids, group, share) for group in groups)}
     for group in (by_first[row] for row in in_order(ids, by_first, share)):
         alone, lengths = row_tokens(ids, group, share), sum(len(ids[row]) for row in group)
