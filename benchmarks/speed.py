@@ -14,7 +14,7 @@ import tempfile
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -23,10 +23,10 @@ from workloads import CPU, CPU_EXTRAS, GPU, PEERS_LEAST, SHAPES, SMOL_CHAT, Side
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def matmul_rate():
-    """FLOP/s of a large bf16 product: the best of several rounds."""
+def matmul_rate(dtype):
+    """FLOP/s of a large product: the best of several rounds."""
     size = 8192 if DEVICE == "cuda" else 2048
-    a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=DEVICE)
+    a, b = torch.randn(2, size, size, dtype=getattr(torch, dtype), device=DEVICE)
     times = []
     for _ in range(5):
         start = time.perf_counter()
@@ -58,6 +58,8 @@ def flops_for_each_token(folder, method):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+    experts = sum(p.numel() // len(p) for name, p in model.named_parameters() if ".experts." in name)
+    weights += experts and experts * model.config.num_experts_per_tok
     return weights * (6 if method == "full" else 4)
 
 
@@ -109,27 +111,31 @@ def compare(name, work, workers, args, scratch, rate):
     (scratch / "rows.json").write_text(json.dumps(examples(work.data, args.data, tokenizer, count)))
     folder = model_folder(work.model, scratch, tokenizer)
     job = {"work": asdict(replace(work, peers=[])), "model": folder, "rows": "rows.json", "profile": args.profile}
+    job |= {"dtype": args.dtype, "dropout": args.dropout, "planned_steps": args.planned_steps}
     ceiling = rate / flops_for_each_token(folder, work.method)
 
     print(f"\n{name}: {work.method}, {work.model}, {work.data}, {work.batch} x {work.accumulation}")
-    print(f"  {'':50}tokens/s  ceiling  peak MB  warm-up  grad norm  first and last loss", flush=True)
-    rates, peaks = {}, {}
-    for side in sides_of(work, args):
-        worker = workers.get((name, side)) or Worker(side, args, scratch)
+    print(f"  {'':50}tokens/s  ceiling  peak MB  warm-up  grad norm  first and last loss  trained", flush=True)
+    runs, peaks = {}, {}
+    for side in sides_of(work, args) * args.repeats:
+        worker = workers.pop((name, side), None) or Worker(side, args, scratch)
         if side.max_memory_MB == PEERS_LEAST:
             side = replace(side, max_memory_MB=int(min(peaks.values(), default=10_000)))
-        if not (found := worker.run(job | {"side": asdict(side), "planned_steps": args.planned_steps}, args.timeout)):
+        if not (found := worker.run(job | {"side": asdict(side)}, args.timeout)):
             continue
         if side.library != "hf_ext":
             peaks[side] = found["peak_MB"]
-        rates[side] = speed = found["tokens_per_second"]
+        runs.setdefault(side, []).append(speed := found["tokens_per_second"])
         print(
             f"  {side!s:50}{speed:8,.0f}{speed / ceiling:9.0%}{found['peak_MB']:9,.0f}{found['warm_up_s']:8.1f}s"
-            f"{found['grad_norm'] or 0:11.3f}  {found['losses'][0]:.4f} {found['losses'][-1]:.4f}"
+            f"{found['grad_norm'] or 0:11.3f}  {found['losses'][0]:.4f} {found['losses'][-1]:.4f}{found['trained']:16,}"
             + (f"\n    ({found['plan']})" if found["plan"] else "")
             + found["profile"],
             flush=True,
         )
+    rates = {side: median(speeds) for side, speeds in runs.items()}
+    for side, speeds in runs.items() if args.repeats > 1 else ():
+        print(f"  {side!s:50}{rates[side]:8,.0f}  is the median, of {min(speeds):,.0f} to {max(speeds):,.0f}")
     theirs = {side: speed for side, speed in rates.items() if side.library != "hf_ext"}
     if any(side.max_memory_MB == PEERS_LEAST for side in work.peers):  # a test of memory, kept out of the other means
         lean = min(peaks, key=peaks.get, default=None)
@@ -159,6 +165,9 @@ def main():
     parser.add_argument("--max_memory_MB", nargs="+", type=int, default=[], help="also run hf_ext in these budgets")
     parser.add_argument("--without", nargs="+", default=[], help="also run hf_ext with each of these techniques off")
     parser.add_argument("--planned_steps", type=int, default=2000, help="the run's length, of which the start is timed")
+    parser.add_argument("--repeats", type=int, default=1 if DEVICE == "cuda" else 3, help="of all sides, in turn")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--dropout", type=float, default=0.0, help="of LoRA")
     parser.add_argument("--profile", action="store_true", help="also list where one more step spends its time")
     parser.add_argument("--tokenizer", default=SMOL_CHAT)
     parser.add_argument("--timeout", type=float, help="seconds for each side")
@@ -174,9 +183,9 @@ def main():
             model_folder(workloads[name].model, scratch, AutoTokenizer.from_pretrained(args.tokenizer))
         for worker in workers.values():
             worker.wait_until_idle()
-        rate = matmul_rate()
+        rate = matmul_rate(args.dtype)
         device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
-        print(f"{device}, torch {torch.__version__}: a bf16 matmul reaches {rate / 1e9:,.0f} GFLOP/s")
+        print(f"{device}, torch {torch.__version__}: a {args.dtype} matmul reaches {rate / 1e9:,.0f} GFLOP/s")
         ratios = {name: compare(name, workloads[name], workers, args, scratch, rate) for name in args.only}
     for group in dict.fromkeys(group for found in ratios.values() for group in found):
         each = {name: found[group] for name, found in ratios.items() if group in found}

@@ -12,7 +12,14 @@ PEERS_LEAST = -1
 # Models built from a config, with random weights.
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _PYTHIA = {"model_type": "gpt_neox", "vocab_size": 50304, "rotary_pct": 0.25}
+_SMALL = {"vocab_size": 49152, "tie_word_embeddings": True, "hidden_size": 768, "head_dim": 128, "num_key_value_heads": 2}
 SHAPES = {
+    "hybrid": _SMALL
+    | {"model_type": "qwen3_5_text", "num_hidden_layers": 20, "intermediate_size": 2304, "num_attention_heads": 6}
+    | {"linear_num_key_heads": 6, "linear_num_value_heads": 12},
+    "mixture": _SMALL
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 16, "num_attention_heads": 12}
+    | {"num_experts": 32, "moe_intermediate_size": 288, "num_experts_per_tok": 4, "output_router_logits": True},
     "llama-8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "llama-1b": _LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
@@ -32,7 +39,7 @@ class Side:
     library: str  # hf_ext, trl or unsloth
     batch: int | None = None  # with this set, a step's examples also come sorted by length, to spare padding
     checkpointing: bool | None = None
-    extra: str = ""  # liger, compile, padding_free, or "without" a field of hf_ext's plan
+    extra: str = ""  # recipe, liger, compile, padding_free, or "without" a field of hf_ext's plan
     max_memory_MB: int | None = None
 
     @property
@@ -64,6 +71,9 @@ class Workload:
 
 _CPU_PEERS = [Side("trl", 1, False), Side("unsloth", 1, False), Side("unsloth", 2, False)]
 _SHORT_ROW_PEERS = [*_CPU_PEERS, Side("trl", 4, False, "padding_free")]
+# Each pass reads all experts' weights, so larger batches pay.
+_MIXTURE_PEERS = [Side("trl", 8, False, "padding_free"), Side("unsloth", 2, False), Side("unsloth", 4, False)]
+_RECIPE = Side("hf_ext", extra="recipe")
 
 
 def _gpu_peers(tuned_batch, extras):
@@ -79,6 +89,8 @@ CPU = {
     "full": Workload(SMOL, "full", "alpaca", 8, 2, _SHORT_ROW_PEERS),
     "pretrain": Workload("pythia-70m", "full", "c4", 4, 2, _CPU_PEERS),
     "prefix": Workload(SMOL_CHAT, "lora", "system_prompt", 4, 2, _CPU_PEERS, timed=2),
+    "hybrid": Workload("hybrid", "lora", "alpaca", 8, 2, [_RECIPE, *_CPU_PEERS], timed=2),
+    "mixture": Workload("mixture", "lora", "alpaca", 8, 2, [_RECIPE, *_MIXTURE_PEERS], timed=2),
 }
 # Cases that the step was not tuned on. They run only when named.
 CPU_EXTRAS = {

@@ -81,6 +81,7 @@ def test_private_names_that_are_no_attributes_still_exist():
     assert hasattr(
         importlib.import_module("transformers.integrations.finegrained_fp8").Fp8Dequantize, "_dequantize_one"
     )
+    assert {"compiling", "global_var"} <= {*vars(transformers.utils.output_capturing._active_collector)}
     assert hasattr(async_compile, "shutdown_compile_workers")
     assert "_activate_lora" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper.forward)
     assert {"_apply_gate", "_is_expert_parallel"} <= {*dir(family("Qwen3-MoE").model.layers[0].mlp.experts)}

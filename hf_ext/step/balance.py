@@ -3,19 +3,33 @@
 Those shares are of a group of examples, over all layers, however the group is cut into micro-batches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils import output_capturing
 
 from hf_ext.step.rows.microbatch import upload
+from hf_ext.system.attributes import replaced
 
 
 def own_coefficient(config: Any) -> float:
     """The weight of the term in the loss of a model with this text config."""
     return getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
+
+
+@contextmanager
+def collecting(router_logits: list[Tensor] | None) -> Iterator[None]:
+    """Around a layer's call. transformers' hooks fill an empty list there, so one compiled graph serves all."""
+    found: dict[str, list[Tensor]] = {} if router_logits is None else {"router_logits": []}
+    collector = output_capturing._active_collector
+    with replaced((collector, "compiling", True), (collector, "global_var", found)):
+        yield
+    if router_logits is not None:
+        router_logits += found["router_logits"]
 
 
 def routing_sums(logits: Sequence[Tensor], top_k: int, paths: list[np.ndarray]) -> Tensor:

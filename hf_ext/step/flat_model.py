@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from hf_ext.step.balance import routing_sums
+from hf_ext.step.balance import collecting, routing_sums
 from hf_ext.step.compiling import compiled, vary
 from hf_ext.step.head import Head, Request, Scores, head_scores
 from hf_ext.step.hooks import Hooks, find_hooks
@@ -103,6 +103,7 @@ class FlatModel(StockModel):
         # Compiling again for evaluation would take longer than it saves.
         compiling = plan.compile and training and not selecting
         head, weights = find_head(parts.causal)
+        router_logits: list[Tensor] | None = [] if request.routing else None
 
         def model_forward(**inputs: Tensor) -> Scores:
             options = self.mixers.model_inputs(batch, selecting)
@@ -113,10 +114,10 @@ class FlatModel(StockModel):
                 output = parts.backbone(**inputs, **options, use_cache=False)
                 scores = parts.causal.get_output_embeddings()(output[0][0].index_select(0, batch.sources))
             if request.routing:
-                if not output.get("router_logits"):
+                if not router_logits:
                     raise Unsupported("the model gives no router logits for its balancing loss")
                 paths = batch.layout.paths[: len(examples)]
-                scores["routing"] = routing_sums(output.router_logits, parts.config.num_experts_per_tok, paths)
+                scores["routing"] = routing_sums(router_logits, parts.config.num_experts_per_tok, paths)
             return scores
 
         def head_forward(hidden: Tensor) -> Scores:
@@ -125,6 +126,10 @@ class FlatModel(StockModel):
                 raise Unsupported("the model has layers between its decoder and its output head")
             settings = Head(parts.logit_scale, parts.logit_softcap, plan.head_rows, plan.compile)
             return head_scores(hidden, weight, bias, batch.targets, settings, request)
+
+        def swapped(*args: Any, **kwargs: Any) -> Any:
+            with replaced(*self.mixers.changes(selecting)), collecting(router_logits):
+                return self._compiled_layer(tokens, *args, **kwargs) if compiling else _call(*args, **kwargs)
 
         forwards: dict[nn.Module, Callable[..., Any]] = {self.model: model_forward, head: head_forward}
         if plan.fused_lora:
@@ -137,10 +142,8 @@ class FlatModel(StockModel):
         largest = max(tokens, -(-layout.get("largest", 0) // TILE) * TILE)
         if plan.grouped_experts:
             changes += [change for experts in self.experts for change in experts.changes]
-        call = partial(self._compiled_layer, tokens) if compiling else _call
-        swaps = self.mixers.changes(selecting)
         for layer, kind, saving in zip(parts.layers, parts.kinds, self._checkpointing(largest), strict=True):
-            forward = partial(_swapped, swaps, call, layer, **self.mixers.layer_inputs(layer, kind, batch))
+            forward = partial(swapped, layer, **self.mixers.layer_inputs(layer, kind, batch))
             forwards[layer] = partial(_layer, forward, compiling, saving)
             changes.append((layer, "gradient_checkpointing", False))
         changes += [(module, "forward", forward) for module, forward in forwards.items()]
@@ -175,11 +178,6 @@ def _layer(forward: Callable[..., Any], compiling: bool, saving: Any, hidden: Te
         # Reentrant checkpointing needs this, and with it the first layer compiles to the same graph as the rest.
         hidden = hidden.detach().requires_grad_()
     return saving(forward, hidden, *args) if saving else forward(hidden, *args)
-
-
-def _swapped(swaps: list[Any], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with replaced(*swaps):
-        return call(*args, **kwargs)
 
 
 def _call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
