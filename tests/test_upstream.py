@@ -85,6 +85,7 @@ def test_private_names_that_are_no_attributes_still_exist():
     assert hasattr(async_compile, "shutdown_compile_workers")
     assert "_activate_lora" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper.forward)
     assert {"_apply_gate", "_is_expert_parallel"} <= {*dir(family("Qwen3-MoE").model.layers[0].mlp.experts)}
+    assert "_did_swap_in_out_features" in inspect.getsource(peft.tuners.lora.layer.ParamWrapper)
     assert "_original_forward" in inspect.getsource(accelerate.Accelerator.prepare_model)
     assert "original_nested" in inspect.getsource(_convert_weight_packed_for_cpu_inverse)
     assert "self._mp_policy.cast_forward_inputs" in inspect.getsource(FSDPState)

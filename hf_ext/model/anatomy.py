@@ -44,8 +44,12 @@ def expert_weights(model: Any) -> list[str]:
         f"{owner}.{name}"
         for owner, module in text_modules(model).items()
         for name, weight in module.named_parameters(recurse=False)
-        if "Experts" in type(module).__name__ and len(getattr(weight, "ds_shape", weight.shape)) == 3
+        if is_expert_stack(module, weight)
     ]
+
+
+def is_expert_stack(module: nn.Module, weight: Any) -> bool:
+    return "Experts" in type(module).__name__ and len(getattr(weight, "ds_shape", weight.shape)) == 3
 
 
 def routers(model: Any) -> list[str]:

@@ -22,7 +22,7 @@ from hf_ext.step.compiling import compiled, vary
 from hf_ext.step.head import Head, Request, Scores, head_scores
 from hf_ext.step.hooks import Hooks, find_hooks
 from hf_ext.step.layers import attention
-from hf_ext.step.layers.experts import find_experts
+from hf_ext.step.layers.experts import grouping_experts
 from hf_ext.step.layers.lora import FusedLora
 from hf_ext.step.layers.mixers import Mixers
 from hf_ext.step.layers.running import Row, running
@@ -40,7 +40,7 @@ class FlatModel(StockModel):
         self.parts = find_parts(model)
         self.dtype = autocast_dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
         self.lora, self.plan = FusedLora(model), Plan()
-        self.mixers, self.experts = Mixers(self.parts, device), find_experts(model)
+        self.mixers, self.experts = Mixers(self.parts, device), grouping_experts(model)
         self._hooks_as_of = -1
         self._adapted = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         self._state = self._read_state()
@@ -141,7 +141,7 @@ class FlatModel(StockModel):
         changes: list[tuple[Any, str, Any]] = [(parts.config, "_attn_implementation_internal", attention.NAME)]
         largest = max(tokens, -(-layout.get("largest", 0) // TILE) * TILE)
         if plan.grouped_experts:
-            changes += [change for experts in self.experts for change in experts.changes]
+            changes += self.experts
         for layer, kind, saving in zip(parts.layers, parts.kinds, self._checkpointing(largest), strict=True):
             forward = partial(swapped, layer, **self.mixers.layer_inputs(layer, kind, batch))
             forwards[layer] = partial(_layer, forward, compiling, saving)

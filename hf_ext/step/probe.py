@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from hf_ext.step.balance import Balance, own_coefficient
 from hf_ext.step.exact import in_fp32
@@ -46,7 +48,10 @@ class Probe:
             ends = (flat.parts.layers[0], flat.parts.layers[-1], find_head(flat.parts.causal)[0])
             trained = list({p: None for end in ends for p in end.parameters() if p.requires_grad}) or trained[:8]
         self.watched = trained if gradients else []
-        with undisturbed(flat), torch.set_grad_enabled(bool(self.watched)), on_trial(any_error=True):
+        # PEFT keeps a copy of each layer's experts for the backward pass, so those layers are computed again.
+        layers = flat.parts.layers if flat.experts else []
+        again = replaced(*((layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)) for layer in layers))
+        with undisturbed(flat), again, torch.set_grad_enabled(bool(self.watched)), on_trial(any_error=True):
             self.expected = self._outcome(self._stock_loss())
 
     def check(self, plan: Plan) -> None:

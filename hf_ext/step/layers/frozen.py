@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 # An operator takes only tensors, so a weight in any other form is found by the address of a stand-in.
-_weights: "WeakValueDictionary[int, FrozenWeight]" = WeakValueDictionary()
+_weights: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 
 
 class FrozenWeight:
@@ -18,8 +18,7 @@ class FrozenWeight:
         self.dense: Tensor | None = None
         self.packed: list[Tensor] = []
         self.opaque = self.quantized
-        self.stand_in = torch.empty(1, dtype=torch.uint8, device=base.weight.device)
-        _weights[self.stand_in.data_ptr()] = self
+        self.stand_in = stand_in_for(self, base.weight.device)
 
     def hold(self, dtype: torch.dtype, dequantize: bool, pack: bool) -> None:
         self.dense = self.read(dtype) if self.quantized and dequantize and not pack else None
@@ -56,7 +55,13 @@ class FrozenWeight:
         return self.read(dtype) if self.dense is None else self.dense
 
 
-def held_weight(operand: Tensor) -> FrozenWeight | None:
+def stand_in_for(weight: Any, device: torch.device) -> Tensor:
+    stand_in = torch.empty(1, dtype=torch.uint8, device=device)
+    _weights[stand_in.data_ptr()] = weight
+    return stand_in
+
+
+def held_weight(operand: Tensor) -> Any:
     return _weights[operand.data_ptr()] if operand.dtype == torch.uint8 else None
 
 

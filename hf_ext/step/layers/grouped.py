@@ -18,21 +18,24 @@ CPU_TILE, _MOST_ROWS = 32, 512
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, flip: bool, width: int, addend: Tensor | None) -> Tensor:
     """`weights` is [experts, inputs, `width`], or with `flip` its transposes. Rows past the last of `ends` give 0.
 
-    A quantized stack comes as its FrozenWeight's operand, and is never kept in 16 bits for the backward pass.
+    A QuantizedStack comes as its stand-in, and is never kept in 16 bits for the backward pass.
     """
-    weights = held.read(x.dtype) if (held := held_weight(weights)) else weights
-    weights = weights.mT if flip else weights
+    stored = held.reader() if (held := held_weight(weights)) else weights.__getitem__
+
+    def read(which: int | slice) -> Tensor:
+        return (stored(which).mT if flip else stored(which)).to(x.dtype)
+
     with torch.autocast(x.device.type, enabled=False):
         if _has_kernel(x, width):
-            out = functional.grouped_mm(x, weights.to(x.dtype), offs=ends)
+            out = functional.grouped_mm(x, read(slice(None)), offs=ends)
             return out if addend is None else out.add_(addend)
-        out, each = x.new_empty(len(x), width), weights.unbind()
+        out = x.new_empty(len(x), width)
         out[int(ends[-1]) :] = 0
         for expert, rows in _pieces(ends):
             if addend is None:
-                torch.mm(x[rows], each[expert].to(x.dtype), out=out[rows])
+                torch.mm(x[rows], read(expert), out=out[rows])
             else:  # The addend joins the matmul's fp32 sum, so that a small update is not rounded away.
-                torch.addmm(addend[rows], x[rows], each[expert].to(x.dtype), out=out[rows])
+                torch.addmm(addend[rows], x[rows], read(expert), out=out[rows])
     return out
 
 

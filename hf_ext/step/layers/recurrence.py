@@ -1,10 +1,9 @@
-"""Causal convolutions and linear recurrences along each example of a flat row, in plain PyTorch.
+"""The operator for a convolution or a scan along each example of a flat row, in plain PyTorch.
 
-The row is a tree, so a token's past is its ancestors. A shared prefix is computed once, and its state is handed on.
-Only the inputs are kept for the backward pass, which computes the rest again.
+Only its inputs are kept for the backward pass, which computes the rest again.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +11,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_ext.step.layers.running import current_row
+from hf_ext.step.layers.scan import Scan
 from hf_ext.step.rows.microbatch import Layout, upload
 
-CHUNK = 64  # tokens that are mixed by matmuls, between one state and the next
+
+class _Convolution:
+    """`x` is [tokens, channels] and `taps` [channels, reach], with the last for the token itself.
+
+    A plain convolution of the row is right but for the few tokens whose past does not lie just before them.
+    """
+
+    def __init__(self, x: Tensor, taps: Tensor) -> None:
+        self.x, self.taps = x, taps
+        self.rows, self.past, self.real = current_row().table(_ancestors, taps.shape[1])
+
+    def result(self) -> Tensor:
+        mended = (self.x[self.past].where(self.real, 0).float() * self.taps.t()).sum(1)
+        return _sliding(self.x, self.taps)[: len(self.x)].index_copy_(0, self.rows, mended.to(self.x.dtype))
+
+    def gradients(self, grad: Tensor, of_taps: bool) -> list[Tensor]:
+        x, reach = self.x, self.taps.shape[1]
+        odd, plain = grad[self.rows, None].where(self.real, 0), grad.index_fill(0, self.rows, 0)
+        grad_x = _sliding(plain, self.taps.flip(1))[reach - 1 :]
+        grad_x.index_put_((self.past,), odd * self.taps.t(), accumulate=True)
+        if not of_taps:
+            return [grad_x.clone(), torch.zeros_like(self.taps)]
+        sums = torch.stack([(plain[back:] * x[: len(x) - back]).sum(0) for back in reversed(range(reach))])
+        return [grad_x.clone(), (sums + (odd * x[self.past]).sum(0)).t()]
 
 
-def _convolve(x: Tensor, taps: Tensor) -> Tensor:
-    """`x` is [tokens, channels] and `taps` [channels, reach], with the last for the token itself."""
+def _sliding(x: Tensor, taps: Tensor) -> Tensor:
+    """With channels last, as `x` lies in memory, and with zeros beyond both of its ends."""
     channels, reach = taps.shape
-    rows, past, real = current_row().table(_ancestors, reach)
-    # Channels last, as `x` lies in memory. That is right but for the few tokens whose past is not just before them.
-    out = functional.conv2d(
-        x[None, None].permute(0, 3, 1, 2), taps[:, None, None], None, 1, (0, reach - 1), 1, channels
-    )
-    out = out.permute(0, 2, 3, 1).flatten(0, 2)[: len(x)]
-    return out.index_copy_(0, rows, (x[past].where(real, 0).float() * taps.t()).sum(1).to(x.dtype))
+    out = functional.conv2d(x[None, None].permute(0, 3, 1, 2), taps[:, None, None], None, 1, (0, reach - 1), 1, channels)
+    return out.permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def _ancestors(layout: Layout, device: torch.device, reach: int) -> tuple[Tensor, ...]:
@@ -39,85 +57,12 @@ def _ancestors(layout: Layout, device: torch.device, reach: int) -> tuple[Tensor
     return tuple(upload(array, device) for array in (rows, table[rows].clip(0), table[rows, :, None] >= 0))
 
 
-class _Chunks(NamedTuple):
-    """The row cut into chunks that do not branch, in order of how many come before them."""
-
-    tokens: Tensor  # [chunks, CHUNK]; a short chunk repeats its last
-    real: Tensor  # [chunks, 1, CHUNK, 1]
-    places: Tensor  # [tokens]: where each lies among those
-    sizes: list[int]  # the chunks at each depth
-    parents: list[Tensor]  # for each depth but the first: which chunk of the one before each continues
-
-
-def _chunks(layout: Layout, device: torch.device) -> _Chunks:
-    parents, size = layout.parents, len(layout.parents)
-    jumps = np.flatnonzero(parents != np.arange(size) - 1)
-    bounds = np.unique(np.r_[0, jumps, parents[jumps] + 1, size])
-    starts = np.concatenate([np.arange(a, b, CHUNK) for a, b in zip(bounds[:-1], bounds[1:], strict=True)])
-    ends = np.append(starts[1:], size)
-    before = np.searchsorted(starts, parents[starts], "right") - 1
-    depths = np.zeros(len(starts), int)
-    for chunk in np.flatnonzero(before >= 0):
-        depths[chunk] = depths[before[chunk]] + 1
-    levels = [np.flatnonzero(depths == depth) for depth in range(depths.max() + 1)]
-    order = np.concatenate(levels)
-    tokens, last = starts[order, None] + np.arange(CHUNK), ends[order, None] - 1
-    places = np.flatnonzero(tokens <= last)[np.argsort(tokens[tokens <= last])]
-    links = [upload(np.searchsorted(a, before[b]), device) for a, b in zip(levels[:-1], levels[1:], strict=True)]
-    tables = np.minimum(tokens, last), (tokens <= last)[:, None, :, None], places
-    return _Chunks(*(upload(table, device) for table in tables), [*map(len, levels)], links)  # type: ignore[call-arg]
-
-
-def _scan(v: Tensor, q: Tensor, k: Tensor, decay: Tensor, beta: Tensor | None = None) -> Tensor:
-    """At each token, state = exp(decay) * state + outer(k, u), and the result is q @ state.
-
-    In Mamba 2, u is v. In the delta rule it is `beta` times the part of v that k does not yet read from the state.
-    `v` is [tokens, heads, size], `q` and `k` are [tokens, groups of heads, size], and the others [tokens, heads].
-    """
-    chunks, heads, dtype = current_row().table(_chunks), v.shape[1], v.dtype
-
-    def cut(x: Tensor) -> Tensor:
-        return x.index_select(0, chunks.tokens.flatten()).unflatten(0, (-1, CHUNK)).transpose(1, 2)
-
-    def times(shared: Tensor, each: Tensor) -> Tensor:
-        return (shared[:, :, None] * each.unflatten(1, (shared.shape[1], -1))).flatten(1, 2)
-
-    # What a short chunk repeats neither decays the state nor writes to it.
-    v, q, k = cut(v), cut(q).contiguous(), cut(k) * chunks.real
-    logs = (cut(decay[..., None]) * chunks.real).cumsum(2)
-    later = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=v.device).triu(1)
-    fading = (logs - logs.mT).masked_fill(later, -torch.inf).exp()
-    since_start, until_end = logs.exp().to(dtype), (logs[:, :, -1:] - logs).exp().to(dtype)
-    parts = [v, times(q, since_start), times(q @ k.mT, fading).to(dtype), times(k, until_end), logs[:, :, -1:].exp()]
-    if beta is not None:
-        beta = cut(beta[..., None])
-        system = times(k @ k.mT, fading * beta)
-        writes = torch.linalg.solve_triangular(system, beta[..., 0].diag_embed(), upper=False, unitriangular=True)
-        parts += [times(k, since_start), writes.to(dtype)]
-
-    outputs: list[Tensor] = []
-    state: Any = None
-    levels = zip(*(part.flatten(0, 1).split([heads * size for size in chunks.sizes]) for part in parts), strict=True)
-    for (u, queries, scores, keys, kept, *delta), parents in zip(levels, [*chunks.parents, None], strict=True):
-        start = None if state is None else state.to(dtype)
-        if delta:
-            u = delta[1] @ (u if start is None else torch.baddbmm(u, delta[0], start, alpha=-1))
-        outputs.append(scores @ u if start is None else torch.baddbmm(scores @ u, queries, start))
-        if parents is not None:
-            state = (keys.mT @ u).float() if state is None else torch.addcmul(keys.mT @ u, state, kept)
-            state = state.unflatten(0, (-1, heads)).index_select(0, parents).flatten(0, 1)
-    return torch.cat(outputs).unflatten(0, (-1, heads)).transpose(1, 2).flatten(0, 1).index_select(0, chunks.places)
-
-
-_KINDS: dict[str, Any] = {"convolution": _convolve, "scan": _scan}
-
-
 @torch.library.custom_op("hf_ext::along_examples", mutates_args=())
 def along_examples(kind: str, inputs: list[Tensor]) -> Tensor:
     """A "convolution" or a "scan" of the row that is running. The result has the shape of the first input."""
     current_row().calls.append(kind)
     with torch.autocast(inputs[0].device.type, enabled=False):
-        return _KINDS[kind](*inputs).contiguous()
+        return (Scan(*inputs) if kind == "scan" else _Convolution(*inputs)).result().contiguous()
 
 
 @along_examples.register_fake
@@ -126,28 +71,24 @@ def _(kind: str, inputs: list[Tensor]) -> Tensor:
 
 
 @torch.library.custom_op("hf_ext::along_examples_backward", mutates_args=())
-def _backward(kind: str, inputs: list[Tensor], wanted: list[int], grad: Tensor) -> list[Tensor]:
-    def again(*varied: Tensor) -> Tensor:
-        return _KINDS[kind](*(dict(enumerate(inputs)) | dict(zip(wanted, varied, strict=True))).values())
-
+def _backward(kind: str, inputs: list[Tensor], grad: Tensor, of_second: bool) -> list[Tensor]:
     with torch.autocast(grad.device.type, enabled=False):
-        return [each.contiguous() for each in torch.func.vjp(again, *(inputs[i] for i in wanted))[1](grad)]
+        grads = Scan(*inputs).gradients(grad) if kind == "scan" else _Convolution(*inputs).gradients(grad, of_second)
+    return [each.contiguous() for each in grads]
 
 
 @_backward.register_fake
-def _(kind: str, inputs: list[Tensor], wanted: list[int], grad: Tensor) -> list[Tensor]:
-    return [inputs[i].new_empty(inputs[i].shape) for i in wanted]
+def _(kind: str, inputs: list[Tensor], *_: Any) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[str, list[Tensor]], output: Tensor) -> None:
-    ctx.kind, ctx.wanted = inputs[0], [i for i, tensor in enumerate(inputs[1]) if tensor.requires_grad]
+    ctx.kind, ctx.of_second = inputs[0], inputs[1][1].requires_grad
     ctx.save_for_backward(*inputs[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor | None]]:
-    inputs = list(ctx.saved_tensors)
-    grads = dict(zip(ctx.wanted, _backward(ctx.kind, inputs, ctx.wanted, grad), strict=True))
-    return None, [grads.get(i) for i in range(len(inputs))]
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
+    return None, _backward(ctx.kind, list(ctx.saved_tensors), grad.contiguous(), ctx.of_second)
 
 
 along_examples.register_autograd(_differentiate, setup_context=_save)

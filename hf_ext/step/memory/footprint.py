@@ -20,6 +20,8 @@ _GROWTH = {4: 200 * MB, 2: 310 * MB}  # by the bytes of the compute type
 # Allocators hold more than is live, in blocks that they cannot reuse.
 # glibc's holds far more between the many temporaries of uncompiled layers.
 _SLACK, _EAGER_CPU_SLACK = 1.15, 1.75
+# For each token and each channel of a recurrent mixer: what its layer keeps, and what the scan's backward pass takes.
+_MIXER_VALUES, _SCAN_VALUES = 3, 22
 
 
 @dataclass(frozen=True)
@@ -101,16 +103,25 @@ class Footprint:
 
         matrices = [sides(m) for layer in layers for name, m in layer.named_modules() if is_matrix(name, m)]
         self.matrices = size * sum(rows * columns for rows, columns in matrices)
-        self.dequantized = size * sum(weight.count for weight in inside if weight.size < 1)
+        self.dequantized = size * sum(w.count for w in inside if w.size < 1 and not w.is_stack)
         # Room to dequantize: two layers, or two matrices under the engines that neither fuse nor compile.
-        largest = size * max((weight.count for weight in inside if weight.size < 1), default=0)
+        largest = size * max((w.count for w in inside if w.size < 1 and not w.is_stack), default=0)
+        stacks = [weight for weight in inside if weight.is_stack]
         self.dequantizing = 2 * (largest if work.sharded else self.dequantized // self.layers)
-        experts = max(getattr(each, "num_experts_per_tok", None) or 1 for each in kinds)
-        values = sum(map(sum, matrices)) + experts * sum(sum(w.shape[1:]) for w in inside if len(w.shape) == 3)
+        # A GPU dequantizes all experts of a stack at once.
+        self.stack = size * max((weight.count for weight in stacks if weight.size < 1), default=0)
+        chosen = max(getattr(c, "num_experts_per_tok", None) or getattr(c, "top_k_experts", None) or 1 for c in kinds)
+        dense = sum(rows * columns for rows, columns in matrices)
+        #: The weights that a token meets in the layers, and how many times as many a micro-batch reads.
+        self.active = max(1, dense + chosen * sum(weight.count // weight.shape[0] for weight in stacks))
+        self.sparsity = max(1.0, (dense + sum(weight.count for weight in stacks)) / self.active)
+        mixed = [m.in_channels for layer in layers for m in layer.modules() if isinstance(m, nn.Conv1d)]
+        self.scanning = _SCAN_VALUES * size * max(mixed, default=0)
+        values = sum(map(sum, matrices)) + chosen * sum(sum(w.shape[1:]) for w in stacks) + _MIXER_VALUES * sum(mixed)
         # A layer keeps about one value for each input and output of its matrices.
         self.kept = values * size * (1.25 if self.trains_matrices else 1.1) / self.layers
         adapted = [m for layer in layers for m in layer.modules() if getattr(m, "lora_A", None)]
-        self.adapter_inputs = sum(m.in_features for m in adapted) * size / self.layers
+        self.adapter_inputs = sum(m.in_features for m in adapted if not hasattr(m, "parameter_name")) * size / self.layers
         self.dora_outputs = sum(m.out_features for m in adapted if m.lora_variant) * 8 / self.layers
         self.key = max(_key_bytes(each, size) for each in kinds)
         self.keeps_scores = causal.config._attn_implementation == "eager" and self.heads > 1
@@ -126,7 +137,7 @@ class Footprint:
         copied = max(0, keys - tokens) * self.key * (plan.share_prefixes and work.gpu and size == 2)
         # The peak is at the head, or in the backward pass through a layer that is being computed again.
         again = layer * bool(plan.checkpointed_layers)
-        passing = max(head, again + max(layer, copied))
+        passing = max(head, again + max(layer + tokens * self.scanning, copied))
         # Evaluation halves a 16-bit run's micro-batches, and the head's rows.
         scored = max(work.longest * work.held_out, min(tokens, plan.token_budget * size // 4))
         evaluation = self._evaluation(scored) + min(plan.head_rows * size, scored * 4) * self.vocabulary
@@ -162,11 +173,11 @@ class Footprint:
         size = self.work.dtype.itemsize
         regathered = self.work.engine.name == "fsdp" and self.trains_matrices and size < 4
         widened = 4 * max(self.matrices // size // self.layers, self.vocabulary * self.width) * regathered
-        return tokens * (self.kept * 4 / size + 2 * self.work.longest * self.work.held_out) + widened
+        return tokens * ((self.kept + self.scanning / 2) * 4 / size + 2 * self.work.longest * self.work.held_out) + widened
 
     def _estimate(self, plan: Plan, training: float, evaluation: float) -> Estimate:
         extra = self.dequantized if plan.keep_dequantized else self.dequantizing
-        extra += 2 * self.matrices * plan.pack_weights
+        extra += 2 * self.matrices * plan.pack_weights + self.stack * self.work.gpu
         extra += 0 if self.work.gpu else _GROWTH[self.work.dtype.itemsize]
         slack = _SLACK if self.work.gpu or plan.compile else _EAGER_CPU_SLACK
         # No weight is cast or gathered while the optimizer steps, and none is cast for an evaluation.
@@ -219,9 +230,9 @@ class Footprint:
         again = plan.layers_to_checkpoint(self.layers, plan.token_budget) / self.layers
         # What a micro-batch costs whatever its size, in tokens: launches, and passes over the weights.
         fixed = (2**20 / self.width if self.work.gpu else 48) + 150 * self.trains_matrices
-        if self.dequantized and not plan.keep_dequantized:
+        if self.stack or (self.dequantized and not plan.keep_dequantized):
             fixed += (400 if self.work.gpu else 150) * (1 + again / 2)
-        return 1 + again / (3 if self.trains_matrices else 2) + fixed / plan.token_budget + 8 / plan.head_rows
+        return 1 + again / (3 if self.trains_matrices else 2) + fixed * self.sparsity / plan.token_budget + 8 / plan.head_rows
 
 
 def _key_bytes(config: Any, size: int) -> int:

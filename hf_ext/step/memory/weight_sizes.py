@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from hf_ext.model.anatomy import is_expert_stack
+from hf_ext.model.quantized_experts import quantized_stacks
 from hf_ext.step.parts import causal_lm
 
 _QUANTIZED = {"Linear4bit": 4, "Linear8bitLt": 8}
@@ -24,6 +26,11 @@ class Weight:
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it has a matrix for each expert. A convolution's weight has three sides too, of which one is 1."""
+        return len(self.shape) == 3 and min(self.shape) > 1
 
     @property
     def stored(self) -> int:
@@ -50,6 +57,10 @@ def weights_of(model: nn.Module, bits: int | None = None, double_quant: bool = T
             ):
                 nested = getattr(getattr(parameter, "quant_state", None), "nested", double_quant)
                 weight = _quantized(sides(module), kind or bits, nested)
+            elif stack := quantized_stacks(module).get(key):
+                weight = _quantized(tuple(stack.state.shape), 4, stack.state.nested)
+            elif bits == 4 and not trained and is_expert_stack(module, parameter):
+                weight = _quantized(shape(parameter), 4, double_quant)
             else:
                 weight = Weight(shape(parameter), parameter.element_size(), trained, isinstance(module, nn.Embedding))
             found.setdefault(parameter, weight)
