@@ -58,9 +58,7 @@ def load(side, work, folder, gpu, dtype="bfloat16", dropout=0.0):
         use_kernels=False,  # the Hub's kernels need a network; Liger has the same ones
     )
     if not full:
-        model = get_peft_model(
-            model, LoraConfig(task_type="CAUSAL_LM", use_dora=work.method == "dora", **lora)
-        )
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", use_dora=work.method == "dora", **lora))
     return model, AutoTokenizer.from_pretrained(folder)
 
 

@@ -12,7 +12,13 @@ PEERS_LEAST = -1
 # Models built from a config, with random weights.
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _PYTHIA = {"model_type": "gpt_neox", "vocab_size": 50304, "rotary_pct": 0.25}
-_SMALL = {"vocab_size": 49152, "tie_word_embeddings": True, "hidden_size": 768, "head_dim": 128, "num_key_value_heads": 2}
+_SMALL = {
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+    "hidden_size": 768,
+    "head_dim": 128,
+    "num_key_value_heads": 2,
+}
 SHAPES = {
     "hybrid": _SMALL
     | {"model_type": "qwen3_5_text", "num_hidden_layers": 20, "intermediate_size": 2304, "num_attention_heads": 6}

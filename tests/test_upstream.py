@@ -98,6 +98,13 @@ def test_the_list_is_complete():
     source = "".join(path.read_text() for path in Path(hf_ext.__file__).parent.rglob("*.py"))
     used = set(re.findall(r"(?<!self)\.(_[a-z]\w+)", source))
     listed = set(re.findall(r"\b_\w+", Path(__file__).read_text()))
-    ours = {"_check_settings", "_render", "_replace", "_asdict", "_exit"}  # ours, and public ones in Python itself
+    ours = {
+        "_check_settings",
+        "_example_sizes",
+        "_render",
+        "_replace",
+        "_asdict",
+        "_exit",
+    }  # ours, and public ones in Python itself
     ours |= {"_batch_loss", "_example_sizes", "_reference_sums", "_settled_planner"}
     assert used - listed - ours == set()

@@ -22,7 +22,6 @@ from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.state import Engine
 from hf_ext.step.parts import causal_lm, find_parts
 from hf_ext.step.rows.examples import Unsupported
-from hf_ext.step.rows.plan import Plan
 from hf_ext.trainer.workload import build_workload, check_arguments, describe_engine
 
 ASSUMED_GPU_MB = 80_000
@@ -74,11 +73,10 @@ class Machine:
         budget = (limit or ASSUMED_GPU_MB) * MB if self.gpus else budget_bytes(self.args.device, limit)
         reference = self._reference_bytes(model, engine)
         if reason := self._stock_reason(model, work):
-            unasked = footprint.layers * model.supports_gradient_checkpointing
-            plan = Plan(
-                work.batch * longest, checkpointed_layers=unasked if work.checkpointed is None else work.checkpointed
-            )
-            estimate = footprint.estimate_stock(plan.checkpointed_layers)
+            regroups = not self.args.label_smoothing_factor
+            free = work.checkpointed is None and model.supports_gradient_checkpointing
+            plan = footprint.choose_stock(budget, regroups, free)
+            estimate = footprint.estimate_stock(plan.checkpointed_layers, plan.worst_tokens)
         else:
             plain_lora = any(map(is_plain_lora, model.modules())) and _quantization(self.recipe, model)[0] != 8
             plan = footprint.choose(work.techniques(plain_lora), budget - reference)

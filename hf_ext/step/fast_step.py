@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hf_ext.step.balance import Balance
 from hf_ext.step.head import Request
 from hf_ext.step.rows.examples import IGNORE, Example
-from hf_ext.step.rows.plan import plan_groups, plan_step, row_tokens
+from hf_ext.step.rows.plan import plan_groups, row_tokens
 from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 from hf_ext.system.ranks import gather
@@ -69,6 +69,11 @@ def train_step(
 def contagious(loss: Tensor) -> Tensor:
     """`loss`, with a gradient that is finite only if it is. DeepSpeed looks at the gradient alone to skip a step."""
     return loss * (1 + 0 * loss.detach())
+
+
+def reducing_later(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
+    """`model`, if it is DDP's and `average_gradients` can serve it. A static graph must reduce in every pass."""
+    return model if isinstance(model, nn.parallel.DistributedDataParallel) and not model.static_graph else None
 
 
 def average_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:
@@ -140,7 +145,7 @@ def micro_batches(
     rows = [example.ids for _, example in used]
     longest = max(map(len, rows), default=0)
     budget, share = model.plan.token_budget, model.shares_prefixes(longest) and not whole
-    dealt = plan_step(rows, budget, ranks, share) if groups is None else plan_groups(rows, groups, budget, ranks, share)
+    dealt = model.deal(rows, ranks, share) if groups is None else plan_groups(rows, groups, budget, ranks, share)
     for number, parts in enumerate(zip(*dealt, strict=True), 1):
         layout = {"share": share, "longest": longest, "largest": max(row_tokens(rows, part, share) for part in parts)}
         yield dict(used[i] for i in parts[rank]), layout, number == len(dealt[0])

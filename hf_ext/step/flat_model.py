@@ -10,17 +10,16 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from torch.utils.hooks import RemovableHandle
 
 from hf_ext.step.balance import collecting, routing_sums
 from hf_ext.step.compiling import compiled, vary
 from hf_ext.step.head import Head, Request, Scores, head_scores
-from hf_ext.step.hooks import Hooks, find_hooks
 from hf_ext.step.layers import attention
 from hf_ext.step.layers.experts import grouping_experts
 from hf_ext.step.layers.lora import FusedLora
@@ -29,7 +28,7 @@ from hf_ext.step.layers.running import Row, running
 from hf_ext.step.parts import find_head, find_parts
 from hf_ext.step.rows.examples import Example, Unsupported
 from hf_ext.step.rows.microbatch import TILE, flatten
-from hf_ext.step.rows.plan import Plan
+from hf_ext.step.rows.plan import Plan, plan_step
 from hf_ext.step.stock_model import StockModel
 from hf_ext.system.attributes import replaced
 
@@ -41,15 +40,8 @@ class FlatModel(StockModel):
         self.dtype = autocast_dtype or next(self.parts.causal.get_input_embeddings().parameters()).dtype
         self.lora, self.plan = FusedLora(model), Plan()
         self.mixers, self.experts = Mixers(self.parts, device), grouping_experts(model)
-        self._hooks_as_of = -1
         self._adapted = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         self._state = self._read_state()
-
-    def hooks(self) -> Hooks:
-        # PyTorch counts the hooks of the process, so a step need not look at every module.
-        if self._hooks_as_of != RemovableHandle.next_id:
-            self._hooks_as_of, self._hooks = RemovableHandle.next_id, find_hooks(self.model, self.parts.causal)
-        return self._hooks
 
     def is_stale(self) -> bool:
         """Whether the plan is out of date: adapters have been switched, merged, scaled or hooked, or weights edited."""
@@ -85,6 +77,9 @@ class FlatModel(StockModel):
 
     def shares_prefixes(self, longest: int) -> bool:
         return self.plan.share_prefixes and not self.mixers.selects(longest)
+
+    def deal(self, rows: Sequence[np.ndarray], ranks: int, share: bool) -> list[list[list[int]]]:
+        return plan_step(rows, self.plan.token_budget, ranks, share)
 
     def needs_whole_examples(self) -> bool:
         return self.model.training and self.hooks().inside

@@ -70,12 +70,11 @@ def context_of(model: nn.Module) -> int:
     return getattr(causal_lm(model).config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
-def find_parts(model: nn.Module) -> Parts:
-    """Raises Unsupported for what a short probe could miss: effects that are small, or need long rows to show."""
+def check_plain_loss(model: nn.Module) -> None:
+    """Raises Unsupported unless the model's loss should be the cross-entropy of its logits."""
     if not is_causal_lm(model):
         raise Unsupported("the model is not a causal language model")
     causal = causal_lm(model)
-    config = causal.config.get_text_config()
     adapter = getattr(model, "active_peft_config", None)
     if getattr(adapter, "is_prompt_learning", False):
         raise Unsupported("prompt tuning adds tokens of its own")
@@ -92,6 +91,13 @@ def find_parts(model: nn.Module) -> Parts:
         or causal.loss_function is not ForCausalLMLoss
     ):
         raise Unsupported("the model has a custom forward pass or loss")
+
+
+def find_parts(model: nn.Module) -> Parts:
+    """Raises Unsupported for what a short probe could miss: effects that are small, or need long rows to show."""
+    check_plain_loss(model)
+    causal = causal_lm(model)
+    config = causal.config.get_text_config()
     if getattr(config, "alibi", False):
         raise Unsupported("ALiBi ignores position_ids")
     if len(set((getattr(causal, "hf_device_map", None) or {}).values())) > 1:

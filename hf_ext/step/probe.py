@@ -39,7 +39,7 @@ class Probe:
         """Sharding engines own the backward pass, so under them `gradients` is off and the loss alone is compared."""
         self.flat, self.request, self.has_agreed = flat, replace(request, temperature=1.0), False
         self.balance = 0.0
-        self.examples = made_up_examples(flat, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
+        self.examples = made_up_examples(flat.parts.config, [9, MIN_PREFIX + 11, MIN_PREFIX + 14])
         self.examples[2].ids[: MIN_PREFIX + 2] = self.examples[1].ids[: MIN_PREFIX + 2]
         self.examples[1].labels[:5] = IGNORE
         trained = [p for p in flat.model.parameters() if p.requires_grad]
@@ -50,7 +50,9 @@ class Probe:
         self.watched = trained if gradients else []
         # PEFT keeps a copy of each layer's experts for the backward pass, so those layers are computed again.
         layers = flat.parts.layers if flat.experts else []
-        again = replaced(*((layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)) for layer in layers))
+        again = replaced(
+            *((layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)) for layer in layers)
+        )
         with undisturbed(flat), again, torch.set_grad_enabled(bool(self.watched)), on_trial(any_error=True):
             self.expected = self._outcome(self._stock_loss())
 
@@ -143,9 +145,9 @@ def for_scoring(model: Any) -> StockModel:
     return flat
 
 
-def made_up_examples(flat: FlatModel, lengths: list[int]) -> list[Example]:
+def made_up_examples(config: Any, lengths: list[int]) -> list[Example]:
     """Common tokens that repeat. On sheer noise, a trained model magnifies rounding errors."""
-    vocabulary = min(flat.parts.config.vocab_size, 1500)
+    vocabulary = min(config.vocab_size, 1500)
     rng = np.random.default_rng(0)
     rows = [np.resize(rng.integers(vocabulary // 5, vocabulary, 5), length) for length in lengths]
     return [Example(row, row.copy()) for row in rows]

@@ -45,7 +45,7 @@ class FastEvaluation(FastTraining):
             if overrides(self, "prediction_step"):
                 raise Unsupported("prediction_step is overridden")
             self._plan_evaluation(self.eval_dataset)
-            read = self._read_examples(self._planner.flat, [inputs]) if self._planner else None
+            read = self._read_examples([inputs]) if self._planner else None
         except Unsupported as error:
             if str(error) != self._evaluation_reason and not self.stock_reason:
                 say(f"Evaluating on the stock step, because {error}.")

@@ -4,7 +4,7 @@ The loop counts its batches to find the end of a step, so their number must not 
 once, and the whole step runs in the call for the last.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_ext.step.balance import Balance, own_coefficient
-from hf_ext.step.fast_step import example_sums, train_step
-from hf_ext.step.flat_model import FlatModel
+from hf_ext.step.fast_step import average_gradients, example_sums, reducing_later, train_step
 from hf_ext.step.head import Request
-from hf_ext.step.parts import causal_lm
+from hf_ext.step.parts import causal_lm, is_causal_lm
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported, unpack
 from hf_ext.system.ranks import gather
 from hf_ext.trainer.planned import PlannedTraining
@@ -44,7 +43,7 @@ class FastTraining(PlannedTraining):
         """Of the mean of the batches' balancing losses. Trainer divides no term of a model that takes the count."""
         return self._router_coefficient() * (batches if self.model_accepts_loss_kwargs else 1)
 
-    def _read_examples(self, flat: FlatModel, batches: list[Any]) -> tuple[list[Example], Balance | None]:
+    def _read_examples(self, batches: list[Any]) -> tuple[list[Example], Balance | None]:
         """The examples of all ranks' batches, and their balancing loss. If one rank raises Unsupported, all do."""
         try:
             mine: list[list[Example]] | str = [unpack(batch) for batch in batches]
@@ -55,7 +54,8 @@ class FastTraining(PlannedTraining):
             raise Unsupported(reasons[0])
         groups = [group for share in shares for group in share if group]
         examples = [example for group in groups for example in group]
-        flat.parts.check_length(max((len(example.ids) for example in examples), default=0))
+        if self._planner:
+            self._planner.flat.parts.check_length(max((len(example.ids) for example in examples), default=0))
         if not (examples and self._router_coefficient()):
             return examples, None
         # A recipe's batches are not the user's choice, so its loss is that of the whole step.
@@ -64,11 +64,11 @@ class FastTraining(PlannedTraining):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, self._examples = list(islice(epoch_iterator, num_batches)), None
-        if self._planner:
+        if self._planner or self._padded:
             try:
-                self._examples, self._balance = self._read_examples(self._planner.flat, batches)
+                self._examples, self._balance = self._read_examples(batches)
             except Unsupported as error:
-                self._use_stock_step(str(error))
+                self._use_stock_step(self.stock_reason or str(error))
         if self._examples is None:
             return self._count_for_stock_step(batches, device)
         self._batches = batches
@@ -94,7 +94,7 @@ class FastTraining(PlannedTraining):
         return result * weight if weight else result.nan_to_num() * 0
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if self._examples is None or self._planner is None:
+        if self._examples is None:
             return super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
@@ -103,10 +103,25 @@ class FastTraining(PlannedTraining):
         step = partial(
             train_step, accelerator=self.accelerator, examples=examples, request=self._request, balance=balance
         )
-        if (totals := self._run_step(model, step, examples)) is None:
+        totals = self._run_padded(model, step) if self._padded else self._run_step(model, step, examples)
+        if totals is None:
             return self._repeat_on_stock_step(model, examples)
         self._record("train", totals, examples)
         return _mean_loss(totals, examples, balance) * self.args.world_size
+
+    def _may_regroup(self) -> bool:
+        weighted = self.token_weighted or self.model_accepts_loss_kwargs
+        return weighted and is_causal_lm(self.bare_model) and not self._router_coefficient()
+
+    def _run_padded(self, model: nn.Module, step: Callable[[Any, nn.Module], Tensor]) -> Tensor | None:
+        if any(gather(self._padded and any(self._padded.hooks()), self.args.world_size)):  # A callback has added one.
+            self._use_stock_step(str(self.stock_reason))
+            return None
+        ddp = reducing_later(model)
+        totals = step(self._padded, ddp.module if ddp else model)
+        if ddp:
+            average_gradients(ddp)
+        return totals
 
     def _batch_loss(self, examples: list[Example], balance: Balance | None) -> Tensor:
         """For an evaluation. All ranks pass the same, and get the same."""

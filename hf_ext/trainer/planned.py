@@ -14,7 +14,7 @@ from hf_ext.callbacks import NEFTuneCallback
 from hf_ext.engines.tensors import as_saved
 from hf_ext.model.quantize import keep_4bit_trainable
 from hf_ext.step.exact import in_fp32
-from hf_ext.step.fast_step import average_gradients
+from hf_ext.step.fast_step import average_gradients, reducing_later
 from hf_ext.step.flat_model import FlatModel
 from hf_ext.step.head import Request
 from hf_ext.step.memory.budget import budget_bytes
@@ -29,6 +29,7 @@ from hf_ext.system.ranks import gather, together
 from hf_ext.trainer import workload
 from hf_ext.trainer.compatibility import require_known_upstream
 from hf_ext.trainer.sharding import Sharding
+from hf_ext.trainer.stock_step import plan_stock_step, regrouping
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class PlannedTraining(Sharding):
     neftune_noise_alpha: float | None
     _request = Request()
     _planner: Planner | None = None
+    _padded: StockModel | None = None  # what runs the stock step, if that regroups the examples
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         require_known_upstream(type(self))
@@ -103,9 +105,9 @@ class PlannedTraining(Sharding):
         try:
             with together(setback, self.args.world_size):
                 planner = self._settled_planner(dataset, steps)
-            self._planner, self.stock_reason = planner, None
+            self._planner, self._padded, self.stock_reason = planner, None, None
         except Unsupported as error:
-            self._use_stock_step(str(error))
+            self._use_stock_step(str(error), regroup=steps > 0)
 
     def _settled_planner(self, dataset: Any, steps: int) -> Planner:
         model, ranks = self.bare_model, self.args.world_size
@@ -130,17 +132,17 @@ class PlannedTraining(Sharding):
     def _example_sizes(self, dataset: Any) -> tuple[int, float, bool]:
         return workload.example_sizes(self, self.bare_model, dataset)
 
-    def _use_stock_step(self, reason: str) -> None:
+    def _use_stock_step(self, reason: str, regroup: bool = False) -> None:
         if changed := reason != self.stock_reason:
             say(f"Using the stock step, because {reason}.")
         self._release_weights()
         self._planner, self.stock_reason = None, reason
-        wanted = getattr(self.args, "checkpoints_by_default", self.token_weighted)
-        unset = workload.chosen(self.args, "activation_checkpointing") is None
-        if wanted and unset and getattr(self.model, "supports_gradient_checkpointing", False):
-            self.model.activation_checkpointing_enable()
-        if changed and self.is_in_train and (warning := workload.stock_step_warning(self)):
-            say(warning)
+        self._padded = regrouping(self) if regroup and self._may_regroup() else None
+        plan_stock_step(self, self._padded, warn=changed and self.is_in_train)
+
+    def _may_regroup(self) -> bool:
+        """Whether the stock step's loss is the same in other batches."""
+        return False
 
     def _begin_step(self, model: nn.Module) -> None:
         """What Trainer's `training_step` does first, and a new plan if one is due."""
@@ -161,8 +163,8 @@ class PlannedTraining(Sharding):
         `step` accumulates the gradient of all ranks' `examples`, given the flat model and the module to `run` through.
         """
         model = getattr(model, "_orig_mod", model)
-        # DDP's static graph must reduce in every pass. An engine's buffers, and the other ranks, hold part of a step.
-        ddp = model if isinstance(model, nn.parallel.DistributedDataParallel) and not model.static_graph else None
+        # An engine's buffers, and the other ranks, hold part of a step.
+        ddp = reducing_later(model)
         repeatable = ddp or not (self.args.world_size > 1 or self.is_deepspeed_enabled)
         while planner := self._planner:
             if planner.watermark:

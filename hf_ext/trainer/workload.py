@@ -14,11 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from hf_ext.engines.zero import GATHERED_LAYERS
 from hf_ext.step.hooks import is_from_libraries
-from hf_ext.step.memory.budget import MB, budget_bytes
 from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.state import Engine, Optimizer
 from hf_ext.step.memory.weight_sizes import weights_of
-from hf_ext.step.parts import causal_lm, context_of, decoder_layers, is_causal_lm
+from hf_ext.step.parts import causal_lm, context_of, decoder_layers
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.trainer.arguments import PlannerArguments, is_chosen
 
@@ -187,24 +186,3 @@ def state_held(trainer: Any, footprint: Footprint) -> int:
     tensors = [value.to_local() if isinstance(value, DTensor) else value for value in values if torch.is_tensor(value)]
     resumed = sum(tensor.nbytes for tensor in tensors if tensor.device.type == trainer.args.device.type)
     return resumed + footprint.state.prepared * (trainer.model_wrapped is not trainer.model)
-
-
-def stock_step_warning(trainer: Any) -> str | None:
-    """What to say if the stock step looks too large for this rank's device. It runs no collective."""
-    model, args = trainer.bare_model, trainer.args
-    if not is_causal_lm(model) or not decoder_layers(model) or args.device.type not in ("cpu", "cuda"):
-        return None
-    longest, _, known = example_sizes(trainer, model, trainer.train_dataset)
-    config = causal_lm(model).config.get_text_config()
-    if not (known and longest and hasattr(config, "hidden_size") and hasattr(config, "vocab_size")):
-        return None
-    work = describe_work(trainer, model, longest)
-    needed = Footprint(model, work).estimate_stock(work.checkpointed or 0).total
-    budget = budget_bytes(args.device, getattr(args, "max_memory_MB", None))
-    if needed <= budget:
-        return None
-    smaller = "a smaller per_device_train_batch_size or " * (work.batch > 1)
-    return (
-        f"The stock step needs about {-(-needed // MB):,} MB for a batch of {work.batch} x {longest:,} tokens, and "
-        f"there are {budget // MB:,} MB. If it runs out of memory, try {smaller}a shorter max_length."
-    )

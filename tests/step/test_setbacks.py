@@ -22,7 +22,7 @@ def fail(*args, **kwargs):
         "step.layers.lora.frozen_matmul",
         "step.layers.attention_blocks.BlockAttention.backward",
         "step.planner.Footprint",
-        "step.fast_step.plan_step",
+        "step.flat_model.plan_step",
     ],
 )
 def test_a_bug_in_the_step_keeps_its_traceback(name, monkeypatch, tmp_path):
@@ -34,7 +34,7 @@ def test_a_bug_in_the_step_keeps_its_traceback(name, monkeypatch, tmp_path):
 
 def test_a_bug_is_not_hidden_where_a_merge_is_scored_or_the_stock_step_estimated(monkeypatch, tmp_path):
     monkeypatch.setattr("hf_ext.step.flat_model.head_scores", fail)
-    monkeypatch.setattr("hf_ext.trainer.workload.Footprint", fail)
+    monkeypatch.setattr("hf_ext.trainer.stock_step.Footprint", fail)
     with pytest.raises(ZeroDivisionError):
         for_scoring(tiny_model())
     with pytest.raises(ZeroDivisionError):

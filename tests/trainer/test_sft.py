@@ -37,9 +37,9 @@ def test_sft_trainer_trains_and_logs_as_trl_does(changes, tmp_path):
             assert found.get(key, 0) == pytest.approx(expected.get(key, 0), rel=1e-4), key
 
 
-def test_trls_own_losses_run_on_its_step_with_its_checkpointing(tmp_path):
+def test_trls_own_losses_run_on_its_step_without_needless_checkpointing(tmp_path):
     ours, theirs = (train(library, tmp_path, tiny_model(), loss_type="dft") for library in (hf_ext, trl))
-    assert ours.plan is None and ours.model.is_activation_checkpointing
+    assert ours.plan is None and not ours.model.is_activation_checkpointing
     assert_same_steps(ours, theirs)
 
 

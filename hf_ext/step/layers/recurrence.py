@@ -43,7 +43,9 @@ class _Convolution:
 def _sliding(x: Tensor, taps: Tensor) -> Tensor:
     """With channels last, as `x` lies in memory, and with zeros beyond both of its ends."""
     channels, reach = taps.shape
-    out = functional.conv2d(x[None, None].permute(0, 3, 1, 2), taps[:, None, None], None, 1, (0, reach - 1), 1, channels)
+    out = functional.conv2d(
+        x[None, None].permute(0, 3, 1, 2), taps[:, None, None], None, 1, (0, reach - 1), 1, channels
+    )
     return out.permute(0, 2, 3, 1).flatten(0, 2)
 
 

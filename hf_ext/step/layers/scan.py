@@ -34,7 +34,10 @@ class _Chunks:
         real = tokens <= last
         self.levels = [slice(*ends) for ends in pairwise([0, *np.bincount(depths).cumsum()])]
         self.parents = upload(np.argsort(order)[before[order]], device)  # The first level's mean nothing.
-        self.tokens, self.real = upload(np.minimum(tokens, last).flatten(), device), upload(real, device)[:, None, :, None]
+        self.tokens, self.real = (
+            upload(np.minimum(tokens, last).flatten(), device),
+            upload(real, device)[:, None, :, None],
+        )
         self.places = upload(np.flatnonzero(real)[np.argsort(tokens[real])], device)
 
     def cut(self, x: Tensor) -> Tensor:

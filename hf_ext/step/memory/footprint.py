@@ -1,6 +1,7 @@
 """Estimate a step's memory from the model's shapes, and choose the fastest plan that fits. No weights are needed."""
 
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -121,7 +122,9 @@ class Footprint:
         # A layer keeps about one value for each input and output of its matrices.
         self.kept = values * size * (1.25 if self.trains_matrices else 1.1) / self.layers
         adapted = [m for layer in layers for m in layer.modules() if getattr(m, "lora_A", None)]
-        self.adapter_inputs = sum(m.in_features for m in adapted if not hasattr(m, "parameter_name")) * size / self.layers
+        self.adapter_inputs = (
+            sum(m.in_features for m in adapted if not hasattr(m, "parameter_name")) * size / self.layers
+        )
         self.dora_outputs = sum(m.out_features for m in adapted if m.lora_variant) * 8 / self.layers
         self.key = max(_key_bytes(each, size) for each in kinds)
         self.keeps_scores = causal.config._attn_implementation == "eager" and self.heads > 1
@@ -144,9 +147,9 @@ class Footprint:
         evaluation *= work.held_out > 0
         return self._estimate(plan, self._stored(plan, layer, tokens) + passing, evaluation)
 
-    def estimate_stock(self, checkpointed: int) -> Estimate:
+    def estimate_stock(self, checkpointed: int, tokens: int = 0) -> Estimate:
         """For the model's own forward pass on a padded batch, where all logits exist at once."""
-        work, size, tokens = self.work, self.work.dtype.itemsize, self.work.batch * self.work.longest
+        work, size, tokens = self.work, self.work.dtype.itemsize, tokens or self.work.batch * self.work.longest
         plan = Plan(checkpointed_layers=checkpointed)
         scores = self.keeps_scores * self.heads * work.longest
         layer = self._layer(plan, tokens) + tokens * scores * (4 + size % 4)  # in fp32, and rounded
@@ -173,7 +176,9 @@ class Footprint:
         size = self.work.dtype.itemsize
         regathered = self.work.engine.name == "fsdp" and self.trains_matrices and size < 4
         widened = 4 * max(self.matrices // size // self.layers, self.vocabulary * self.width) * regathered
-        return tokens * ((self.kept + self.scanning / 2) * 4 / size + 2 * self.work.longest * self.work.held_out) + widened
+        return (
+            tokens * ((self.kept + self.scanning / 2) * 4 / size + 2 * self.work.longest * self.work.held_out) + widened
+        )
 
     def _estimate(self, plan: Plan, training: float, evaluation: float) -> Estimate:
         extra = self.dequantized if plan.keep_dequantized else self.dequantizing
@@ -199,6 +204,17 @@ class Footprint:
             for roomy in (replace(best, keep_attention=True), replace(best, keep_attention=True, pack_weights=packs)):
                 best = roomy if 2 * self.estimate(roomy).total <= budget else best
         return replace(best, estimated_MB=-(-self.estimate(best).total // MB), budget_MB=budget // MB)
+
+    def choose_stock(self, budget: int, regroups: bool, checkpoints: bool) -> Plan:
+        """As `choose`. Unless the step `regroups` its examples, it takes the user's batches."""
+        work = self.work
+        sizes = [2**power for power in range(13 if work.gpu else 9, 5, -1)] if regroups else [work.batch * work.longest]
+        counts = [work.checkpointed or 0, *(self.layers // every for every in (4, 2, 1) if checkpoints)]
+        for count, tokens in product(counts, sizes):
+            worst = max(work.longest, min(tokens, work.longest * work.examples))
+            if (total := self.estimate_stock(count, worst).total) <= budget:
+                break
+        return Plan(tokens, worst, checkpointed_layers=count, estimated_MB=-(-total // MB), budget_MB=budget // MB)
 
     def _candidates(self, techniques: Plan) -> list[Plan]:
         work = self.work
@@ -232,7 +248,12 @@ class Footprint:
         fixed = (2**20 / self.width if self.work.gpu else 48) + 150 * self.trains_matrices
         if self.stack or (self.dequantized and not plan.keep_dequantized):
             fixed += (400 if self.work.gpu else 150) * (1 + again / 2)
-        return 1 + again / (3 if self.trains_matrices else 2) + fixed * self.sparsity / plan.token_budget + 8 / plan.head_rows
+        return (
+            1
+            + again / (3 if self.trains_matrices else 2)
+            + fixed * self.sparsity / plan.token_budget
+            + 8 / plan.head_rows
+        )
 
 
 def _key_bytes(config: Any, size: int) -> int:

@@ -14,7 +14,7 @@ from hf_ext.step.setbacks import is_out_of_memory
 def survives_worst_steps(flat: FlatModel, request: Request, work: Workload, ballast: int) -> bool:
     """`ballast` is the bytes of gradients and optimizer state that training will hold, and that do not exist yet."""
     whole, rest = divmod(flat.plan.worst_tokens, work.longest)
-    trials = [(made_up_examples(flat, [work.longest] * whole + [rest] * (rest > 0)), False)]
+    trials = [(made_up_examples(flat.parts.config, [work.longest] * whole + [rest] * (rest > 0)), False)]
     if flat.plan.share_prefixes and (sharing := _most_keys(flat, work)):
         trials.append((sharing, True))
     trained = [p for p in flat.model.parameters() if p.requires_grad]
@@ -47,7 +47,7 @@ def _most_keys(flat: FlatModel, work: Workload) -> list[Example]:
     if length <= MIN_PREFIX or (count := min(work.examples, KEYS_PER_TOKEN * flat.plan.token_budget // length)) < 2:
         return []
     prompt = max(MIN_PREFIX, length - (budget - length) // (count - 1))
-    examples = made_up_examples(flat, [length] * count)
+    examples = made_up_examples(flat.parts.config, [length] * count)
     for number, example in enumerate(examples):
         example.ids[:prompt], example.labels[:prompt] = examples[0].ids[:prompt], IGNORE
         example.ids[prompt] = number % 2  # Neighbours part here.

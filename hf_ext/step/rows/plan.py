@@ -70,6 +70,18 @@ def plan_step(rows: Sequence[np.ndarray], budget: int, ranks: int = 1, share: bo
     return [run.split(count) for run in runs]
 
 
+def plan_padded(lengths: Sequence[int], budget: int, ranks: int = 1) -> list[list[list[int]]]:
+    """As `plan_step`, for batches that are padded to their longest row. No row is padded by more than a third."""
+    parts: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        width = lengths[parts[-1][0]] if parts else 0
+        if not parts or (len(parts[-1]) + 1) * width > budget or 4 * lengths[index] < 3 * width:
+            parts.append([])
+        parts[-1].append(index)
+    parts += [[] for _ in range(-len(parts) % ranks if parts else ranks)]
+    return [parts[rank::ranks] for rank in range(ranks)]
+
+
 def plan_groups(
     rows: Sequence[np.ndarray], groups: np.ndarray, budget: int, ranks: int = 1, share: bool = False
 ) -> list[list[list[int]]]:

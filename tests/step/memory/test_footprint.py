@@ -100,16 +100,3 @@ def test_deepspeeds_limits_are_read_from_its_configuration():
     assert gathered(stage3_max_reuse_distance=1e9) == whole
     assert gathered(stage3_max_reuse_distance=0, stage3_max_live_parameters=0) < whole / 3
     assert workload.describe_engine(model, 4, None, None) == Engine("ddp", 4)
-
-
-def test_a_stock_step_that_looks_too_large_is_named_with_what_to_try(tmp_path):
-    model = tiny_model("bloom", vocab_size=200_000)
-    sizes = {"per_device_train_batch_size": 4, "max_memory_MB": 2000}
-    assert workload.stock_step_warning(build(hf_ext, model, tmp_path, rows(16, 4), **sizes)) is None
-    warning = workload.stock_step_warning(build(hf_ext, model, tmp_path, rows(500, 4), **sizes))
-    assert "a batch of 4 x 500 tokens" in warning and "per_device_train_batch_size" in warning
-
-
-def test_a_run_on_the_stock_step_says_once_that_it_looks_too_large(tmp_path, capsys):
-    build(hf_ext, tiny_model("bloom"), tmp_path, rows(64, 4), max_steps=2, max_memory_MB=700).train()
-    assert capsys.readouterr().err.count("The stock step needs about") == 1
