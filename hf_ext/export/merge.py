@@ -20,6 +20,7 @@ from hf_ext.export.origin import Origin, origin_of_run
 from hf_ext.export.weights import stored_tensors, write_weights
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import EXPANDED, stored_as
+from hf_ext.model.quantized_experts import quantized_stacks
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import replacing_folder
 from hf_ext.outputs.trained import (
@@ -78,7 +79,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
     require_same_base(run)
     require_mergeable(arguments)
     config = load_config(arguments)
-    if stored_as(config) or arguments.finetune_type != "qlora":  # There is only one base.
+    if stored_as(config) == "bitsandbytes" or arguments.finetune_type != "qlora":  # There is only one base.
         base = "dequantized" if stored_as(config) else "original"
     unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
 
@@ -166,6 +167,8 @@ def _merged_tensors(model: Any, updates: dict[Any, Any], dtype: torch.dtype) -> 
         module = model.get_submodule(owner)
         if attribute == "weight":
             tensor = dequantize_module_weight(module)
+        elif stack := quantized_stacks(module).get(attribute):
+            tensor = stack.read()
         if (module, attribute) in updates:
             exact = _with_update(tensor.float(), updates[module, attribute])
             on_the_grid = torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)

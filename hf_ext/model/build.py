@@ -28,6 +28,7 @@ from hf_ext.model.quantize import (
     import_bitsandbytes_offline,
     keep_4bit_trainable,
     quantization_config,
+    quantizes_experts,
     stored_as,
 )
 from hf_ext.model.sharded_peft import gather_what_layers_read, shard_token_rows
@@ -47,13 +48,13 @@ def load_model(
     stop_token_ids: Sequence[int] = (),
     trained_special_ids: Sequence[int] = (),
     checkpoint: Path | None = None,
-    freezes_towers: bool = True,
+    knows_parts: bool = True,
 ) -> Any:
     """The plain or PEFT model, in training mode. Every rank calls this.
 
     `args` are the TrainingArguments, which give the device, the precision, the seed and the engine. The ids are those
     of the prepared data, whose template has already added its tokens to `tokenizer`. The `checkpoint` that is to be
-    resumed settles the class and the adapted modules. If a full run was begun without frozen towers, it goes on so.
+    resumed settles the class and the adapted modules. Without `knows_parts`, towers are trained and experts left whole.
     """
     set_seed(args.seed)
     compute = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
@@ -61,14 +62,15 @@ def load_model(
     config = _config(model, tokenizer)
     if checkpoint and model.finetune_type != "full":
         as_adapted(config, checkpoint)
-    elif checkpoint and not freezes_towers and _saved_kind(checkpoint) != config.model_type:
+    elif checkpoint and not knows_parts and _saved_kind(checkpoint) != config.model_type:
         as_text_class(config)
     # DeepSpeed keeps the fp32 copy of trained weights itself, and wants the model in the compute type.
     dtype = compute if args.deepspeed else _weight_dtype(model, compute)
     options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
     method = stored_as(config) or ("bitsandbytes" if model.finetune_type == "qlora" else None)
     quantized = method is not None
-    split = bool(zero3 or (args.fsdp and FSDP_SPLITS_INTEGERS)) and method == "bitsandbytes"
+    experts = knows_parts and quantizes_experts(model, config)
+    split = bool(zero3 or (args.fsdp and FSDP_SPLITS_INTEGERS)) and (method == "bitsandbytes" or experts)
     # FSDP hands out rank 0's weights shard by shard.
     empty = args.fsdp and args.fsdp_config.get("cpu_ram_efficient_loading") and args.process_index > 0 and not quantized
 
@@ -84,17 +86,19 @@ def load_model(
             base = from_config(model, config, **options)
         elif split:
             with splitting(zero3, at_once=not starts_from_weights(model)):
-                base = _pretrained(model, config, compute, {**options, "device_map": "cpu", "quantize_on": args.device})
+                base = _pretrained(
+                    model, config, compute, experts, {**options, "device_map": "cpu", "quantize_on": args.device}
+                )
         else:
             if not zero3 and (method not in (None, *EXPANDED) or not (args.fsdp or args.device.type == "cpu")):
                 options["device_map"] = {"": args.device}
-            base = _pretrained(model, config, compute, options)
+            base = _pretrained(model, config, compute, experts, options)
 
     known = known_tokens(model, tokenizer)
     token_ids = [] if model.from_scratch else extend_vocabulary(base, tokenizer, known)
     stop_on(base, tokenizer, stop_token_ids)
     if model.finetune_type == "full":
-        return (_with_frozen_towers(base) if freezes_towers else base).train()
+        return (_with_frozen_towers(base) if knows_parts else base).train()
     # Under FSDP, rank 0 alone has weights to look at.
     untrained = from_rank_zero(untrained_tokens(base, {*stop_token_ids, *trained_special_ids} - set(token_ids)))
     if model.adapter_name_or_path:  # It brings the rows of the tokens that its own tokenizer added.
@@ -158,26 +162,28 @@ def _weight_dtype(model: ModelArguments, compute: torch.dtype) -> torch.dtype:
     return torch.float32 if model.finetune_type == "full" else compute
 
 
-def _pretrained(model: ModelArguments, config: Any, compute: torch.dtype, options: dict[str, Any]) -> Any:
+def _pretrained(
+    model: ModelArguments, config: Any, compute: torch.dtype, experts: bool, options: dict[str, Any]
+) -> Any:
     if (method := stored_as(config)) in EXPANDED:
         kind = str(options["dtype"]).removeprefix("torch.")
-        say(f"{model.model_name_or_path} is stored as {method}, which cannot be trained on, so it is held in {kind}.")
+        say(f"{model.model_name_or_path} is stored as {method}, which cannot be trained on, so it is read as {kind}.")
     elif method:
         import_bitsandbytes_offline()
         say(f"{model.model_name_or_path} is already quantized, so it keeps its own bits and quant_type.")
     elif model.finetune_type == "qlora":
         options = {**options, "quantization_config": quantization_config(model, compute)}
     try:
-        base = load_weights(model, config, **options)
+        base = load_weights(model, config, quantize_experts=experts, **options)
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"The weights of {model.model_name_or_path} do not fit on the device. "
             'Set finetune_type to "qlora", or shard them with deepspeed "zero3" or fsdp.'
         ) from error
     keep_4bit_trainable(base)
-    experts = sum(p.nbytes for p in base.parameters() if p.ndim == 3 and p.is_floating_point())
-    if "quantization_config" in options and 2 * experts > base.get_memory_footprint():
-        say(f"bitsandbytes quantizes linear layers only, so {experts / 2**20:,.0f} MB of experts stay as they are.")
+    whole = sum(p.nbytes for p in base.parameters() if p.ndim == 3 and p.is_floating_point())
+    if model.finetune_type == "qlora" and 2 * whole > base.get_memory_footprint():
+        say(f"{whole / 2**20:,.0f} MB of experts stay whole. Quantizing them takes bits 4 and an unquantized base.")
     return base
 
 

@@ -20,6 +20,7 @@ from hf_ext.model.anatomy import left_alone
 from hf_ext.model.classes import auto_class, continues_text
 from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download, weights_in
 from hf_ext.model.quantize import EXPANDED, quantizable_layers, stored_as
+from hf_ext.model.quantized_experts import quantizing_experts
 from hf_ext.model.tokens import add_tokens
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.errors import RunError, UserError, is_disk_full
@@ -132,7 +133,9 @@ def download_weights(model: ModelArguments) -> None:
         adapter_files(model, weights=True)
 
 
-def load_weights(model: ModelArguments, config: Any = None, quantize_on: Any = None, **options: Any) -> Any:
+def load_weights(
+    model: ModelArguments, config: Any = None, quantize_on: Any = None, quantize_experts: bool = False, **options: Any
+) -> Any:
     """`from_pretrained` of the recipe's model, in the class that `config` names."""
     name, config = model.model_name_or_path, config or load_config(model)
     folder = _folder(model, "model_name_or_path", _MODEL_FILES, WEIGHTS)
@@ -145,7 +148,9 @@ def load_weights(model: ModelArguments, config: Any = None, quantize_on: Any = N
         with torch.device("meta"):
             shapes = from_config(model, copy.deepcopy(config))
         quantization.llm_int8_skip_modules = get_keys_to_not_convert(shapes) + left_alone(shapes)
-    with quantizable_layers(quantize_on) if quantization else nullcontext(), _needing_packages(name):
+    experts = quantizing_experts(model.quant_type, model.double_quant) if quantize_experts else nullcontext()
+    layers = quantizable_layers(quantize_on) if quantization or quantize_experts else nullcontext()
+    with layers, experts, _needing_packages(name):
         load = partial(auto_class(config).from_pretrained, name, config=config, **options)
         loaded, found = fetch("model_name_or_path", name, load)
     # transformers draws what is missing at random, and only warns.

@@ -26,6 +26,10 @@ def stored_as(config: Any) -> str | None:
     return settings.get("quant_method", "bitsandbytes") if settings else None
 
 
+def quantizes_experts(model: ModelArguments, config: Any) -> bool:
+    return model.finetune_type == "qlora" and model.bits == 4 and stored_as(config) in (None, *EXPANDED)
+
+
 def quantization_config(model: ModelArguments, compute_dtype: torch.dtype) -> Any:
     import_bitsandbytes_offline()
     if model.bits == 8:

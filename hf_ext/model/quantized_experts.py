@@ -88,7 +88,9 @@ def _showing_update(wrapper: Any, adapters: list[str]) -> Iterator[None]:
         yield
 
 
-def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    stacks = quantized_stacks(module).items()
-    with replaced(*((module, name, stack.read() + getattr(module, name)) for name, stack in stacks)):
-        return type(module).forward(module, *args, **kwargs)
+def _forward(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    stacks, dtype = quantized_stacks(module).items(), hidden_states.dtype
+    with replaced(
+        *((module, name, stack.read().to(dtype) + getattr(module, name).to(dtype)) for name, stack in stacks)
+    ):
+        return type(module).forward(module, hidden_states, *args, **kwargs)

@@ -44,7 +44,7 @@ class RunRecord:
     examples_per_step: int | None = None
     plan: dict[str, Any] | None = None  # the fast step's; None on the stock step
     stock_reason: str | None = None
-    freezes_towers: bool = False  # so a full run's optimizer has the text model's weights alone
+    knows_parts: bool = False  # It was begun with frozen towers and, in 4 bits, with quantized experts.
     lists_files: bool = False  # final/ and merged/ have listings; `OutputFolder.take_stock` adds them where not
     trained: bool = False  # final/ and metrics.json are complete
     extending: bool = False  # it is being trained for longer, and final/ is still its earlier end

@@ -14,7 +14,14 @@ from hf_ext.model.classes import as_adapted, auto_class
 from hf_ext.model.identity import at_commits, local_weights
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.model.pretrained import load_config, load_tokenizer, load_weights
-from hf_ext.model.quantize import import_bitsandbytes_offline, keep_4bit_trainable, quantization_config
+from hf_ext.model.quantize import (
+    import_bitsandbytes_offline,
+    keep_4bit_trainable,
+    quantization_config,
+    quantizes_experts,
+    stored_as,
+)
+from hf_ext.model.quantized_experts import adapt_quantized_experts
 from hf_ext.model.vocabulary import extend_vocabulary, without_spare_copies
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.fields import ModelArguments
@@ -84,7 +91,11 @@ def as_trained(run: OutputFolder) -> dict[str, Any]:
     model, precision = model_arguments(run), run.read_run().hardware.get("precision")
     compute = next((dtype for dtype, name in NAMES.items() if name == precision), torch.float32)
     options = {"dtype": model.dtype or compute, "device_map": _device_map()}
-    if model.finetune_type == "qlora" and not hasattr(load_config(model), "quantization_config"):
+    config = load_config(model)
+    options["quantize_experts"] = run.read_run().knows_parts and quantizes_experts(model, config)
+    if options["quantize_experts"] and torch.cuda.device_count() == 1:
+        options["device_map"] = "cuda"  # "auto" would count the experts in 16 bits.
+    if model.finetune_type == "qlora" and not stored_as(config):
         options["quantization_config"] = quantization_config(model, compute)
     return options
 
@@ -101,6 +112,7 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     base.generation_config = GenerationConfig.from_pretrained(run.final)
     try:
         adapted = PeftModelForCausalLM(base, PeftConfig.from_pretrained(str(run.final)))
+        adapt_quantized_experts(adapted)
         found = adapted.load_adapter(str(run.final), "default", strict_adapter_check="ignore")
         if odd := found.missing_keys + without_spare_copies(found.unexpected_keys):
             raise ValueError(f"Only one of them has {odd[0]}.")

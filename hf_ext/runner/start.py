@@ -28,7 +28,7 @@ from hf_ext.runner.inputs import Inputs, in_even_batches, step_batches, steps_an
 from hf_ext.runner.loop.step_end import RunLoop, RunTrainer
 from hf_ext.runner.ownership import Claim, claim_folder
 from hf_ext.runner.resume import Attempt, contents, plan_unless, refuse_other_engine
-from hf_ext.runner.starting_point import freezes_towers, refuse_unlike_stock
+from hf_ext.runner.starting_point import knows_parts, refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system.console import is_rank_zero, say
@@ -84,11 +84,11 @@ def build_trainer(
     tokens = {"stop_token_ids": data.stop_token_ids, "trained_special_ids": data.trained_special_ids}
     if recipe.run.merge:
         require_mergeable(recipe.model)
-    frozen = freezes_towers(claim.checkpoint)
-    claim = replace(claim, record=replace(claim.record, freezes_towers=frozen))
+    knows = knows_parts(claim.checkpoint)
+    claim = replace(claim, record=replace(claim.record, knows_parts=knows))
 
     def load() -> Any:
-        model = load_model(recipe.model, tokenizer, args, **tokens, checkpoint=claim.checkpoint, freezes_towers=frozen)
+        model = load_model(recipe.model, tokenizer, args, **tokens, checkpoint=claim.checkpoint, knows_parts=knows)
         if claim.checkpoint:
             refuse_unlike_stock(claim.checkpoint, model, steps)
         return model

@@ -87,9 +87,9 @@ def stock_settings(checkpoint: Path) -> dict[str, Any]:
     return shape | {key: value for key, value in schedule.items() if value not in (None, {})}
 
 
-def freezes_towers(checkpoint: Path | None) -> bool:
+def knows_parts(checkpoint: Path | None) -> bool:
     """A run goes on as it was begun, since its optimizer's state is for those weights."""
-    return not checkpoint or read_json(OutputFolder(checkpoint).run).get("freezes_towers", False)
+    return not checkpoint or read_json(OutputFolder(checkpoint).run).get("knows_parts", False)
 
 
 def refuse_unlike_stock(checkpoint: Path, model: Any, steps: int) -> None:

@@ -54,6 +54,7 @@ def finished_run(path, model_dir, chat_file, bf16=False, use_cpu=True, **keys):
             data=asdict(data.summary),
             hardware=hardware,
             trained=True,
+            knows_parts=True,
             lists_files=True,
             unexpanded=recipe.unexpanded,
         )

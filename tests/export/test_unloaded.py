@@ -64,7 +64,7 @@ def test_a_base_in_a_format_for_serving_trains_and_leaves_expanded(
     base = rewritten(name, tmp_path / "base", lambda tensors: pack(tensors, exact), quantization)
     keys = {"finetune_type": finetune_type, "max_steps": 2, "learning_rate": 1e-4, "eval_size": 0, "bf16": None}
     run = train(tmp_path / "run", model_name_or_path=base, dataset=chat_file, **keys)
-    whole = run / "final" if finetune_type == "full" else merge(run)
+    whole = run / "final" if finetune_type == "full" else merge(run, "original")
     found = {key: tensor.float() for key, tensor in load_file(whole / "model.safetensors").items()}
     exact = {key: tensor.float() for key, tensor in exact.items()}
     torch.testing.assert_close(found, exact, rtol=0.01, atol=5e-4)

@@ -33,14 +33,14 @@ def gradients(log_probs, model):
     )
 
 
-def assert_as_apart(model, examples=EXAMPLES):
+def assert_as_apart(model, examples=EXAMPLES, oracle=None):
     flat = FlatModel(model.train(), CPU)
     Probe(flat, Request(), gradients=True).check(PLAN)
     with flat.run(examples, Request()) as scores:
         found = gradients(scores["log_probs"], model)
-    expected = apart(model, examples)
+    expected = apart((oracle or model).train(), examples)
     torch.testing.assert_close(scores["log_probs"], expected, atol=2e-5, rtol=0)
-    expected = gradients(expected, model)
+    expected = gradients(expected, oracle or model)
     whole = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() <= 1e-4 * (gradient.norm() + whole / 1000), name

@@ -57,13 +57,14 @@ def test_each_row_is_dealt_once_and_little_padded(ranks):
             assert len(sizes) * max(sizes) <= 512 and 3 * max(sizes) <= 4 * min(sizes)
 
 
-@pytest.mark.parametrize("max_memory_MB, checkpointed", [(None, 0), (950, 8)])
-def test_a_recipe_checkpoints_as_memory_calls_for(max_memory_MB, checkpointed, tmp_path):
-    model = tiny_model("falcon", alibi=True, num_hidden_layers=8)
-    trainer = build(hf_ext, model, tmp_path, rows(1500, 1), max_memory_MB=max_memory_MB)
-    trainer.token_weighted = True
-    trainer._plan_step(trainer.train_dataset, 1)
-    assert sum(layer.gradient_checkpointing for layer in trainer.model.transformer.h) == checkpointed
+def test_a_recipe_checkpoints_more_layers_as_its_memory_shrinks(tmp_path):
+    model, counts = tiny_model("falcon", alibi=True, num_hidden_layers=8, hidden_size=256), []
+    for max_memory_MB in range(1500, 800, -50):
+        trainer = build(hf_ext, model, tmp_path, rows(2000, 1), max_memory_MB=max_memory_MB)
+        trainer.token_weighted = True
+        trainer._plan_step(trainer.train_dataset, 1)
+        counts.append(sum(layer.gradient_checkpointing for layer in trainer.model.transformer.h))
+    assert counts == sorted(counts) and {*counts} == {0, 2, 4, 8}
 
 
 def test_a_stock_step_that_looks_too_large_says_once_what_to_try(tmp_path, capsys):
