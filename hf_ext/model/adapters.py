@@ -15,7 +15,7 @@ from hf_ext.model.anatomy import drop_encoders, towers
 from hf_ext.model.classes import CAUSAL, auto_name
 from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
-from hf_ext.model.quantized_experts import adapt_quantized_experts
+from hf_ext.model.quantized_experts import adapting_quantized_experts
 from hf_ext.model.sharded_peft import token_rows_at_hand
 from hf_ext.model.targets import check_names, choose_targets, matches, saved_targets
 from hf_ext.model.vocabulary import token_tables, without_spare_copies
@@ -44,12 +44,11 @@ def attach_adapter(
     beside = towers(base)
     try:
         sharded_rows = zero3 and getattr(config, "trainable_token_indices", None)
-        with token_rows_at_hand(token_tables(base)) if sharded_rows else nullcontext():
+        with token_rows_at_hand(token_tables(base)) if sharded_rows else nullcontext(), adapting_quantized_experts(base):
             adapted = get_peft_model(base, config, revision=model.model_revision)
     except (ValueError, TypeError) as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"
         raise UserError(f"{key} does not suit {model.model_name_or_path}. {' '.join(str(error).split())}") from error
-    adapt_quantized_experts(adapted)
     _add_dropout(adapted, model.lora_dropout)
     if auto_name(base.config.to_dict()) != CAUSAL:
         config.task_type = None  # PEFT then saves the base's class, and its Auto classes load that one.

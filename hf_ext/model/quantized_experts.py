@@ -1,7 +1,7 @@
 """Fused experts in 4 bits. bitsandbytes quantizes linear layers only, and these are most of a mixture.
 
-A stack's codes take the place of its parameter, so engines shard them. An attribute of the same name shows PEFT the
-shape, and takes no memory. bitsandbytes' own way is a parametrization, beside which PEFT cannot remove its own.
+A stack's codes take the place of its parameter, so engines shard them. bitsandbytes' own way is a parametrization,
+beside which PEFT cannot remove its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,6 +42,11 @@ class QuantizedStack:
     def read(self) -> Tensor:
         return self.reader()(slice(None))
 
+    def zeros(self) -> Tensor:
+        """Which take no memory."""
+        device = self.module._parameters[self.name].device
+        return torch.zeros((), dtype=self.state.dtype, device=device).expand(self.state.shape)
+
 
 def quantized_stacks(module: nn.Module) -> dict[str, QuantizedStack]:
     return vars(module).get("quantized_stacks", {})
@@ -68,17 +73,19 @@ def quantizing_experts(quant_type: str, double_quant: bool) -> Iterator[None]:
     with nn.modules.module.register_module_parameter_registration_hook(quantize):
         yield
     for stack in stacks:
-        own, state = vars(stack.module), stack.state
-        own.setdefault("quantized_stacks", {})[stack.name] = stack
-        own[stack.name] = state.absmax.new_zeros((), dtype=state.dtype).expand(state.shape)
-        own["forward"] = partial(_forward, stack.module)
+        vars(stack.module).setdefault("quantized_stacks", {})[stack.name] = stack
+        stack.module.forward = partial(_forward, stack.module)
 
 
-def adapt_quantized_experts(adapted: nn.Module) -> None:
-    """Call this once PEFT has wrapped them."""
-    for wrapper in adapted.modules():
-        if isinstance(wrapper, ParamWrapper) and wrapper.parameter_name in quantized_stacks(wrapper.get_base_layer()):
-            vars(wrapper)["_activate_lora"] = partial(_showing_update, wrapper)
+@contextmanager
+def adapting_quantized_experts(base: nn.Module) -> Iterator[None]:
+    """Attach an adapter inside this. PEFT then takes each stack for zeros of its shape, and adds its update to those."""
+    stacks = [stack for module in base.modules() for stack in quantized_stacks(module).values()]
+    with replaced(*((stack.module, stack.name, stack.zeros()) for stack in stacks)):
+        yield
+    for wrapper in [module for module in base.modules() if isinstance(module, ParamWrapper)]:
+        if stack := quantized_stacks(wrapper.get_base_layer()).get(wrapper.parameter_name):
+            vars(wrapper).update(get_param=stack.zeros, _activate_lora=partial(_showing_update, wrapper))
 
 
 @contextmanager
@@ -89,8 +96,7 @@ def _showing_update(wrapper: Any, adapters: list[str]) -> Iterator[None]:
 
 
 def _forward(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    stacks, dtype = quantized_stacks(module).items(), hidden_states.dtype
-    with replaced(
-        *((module, name, stack.read().to(dtype) + getattr(module, name).to(dtype)) for name, stack in stacks)
-    ):
+    stacks, updates = quantized_stacks(module).items(), vars(module)
+    weights = [(name, stack.read().to(hidden_states.dtype).add_(updates.get(name, 0))) for name, stack in stacks]
+    with replaced(*((module, name, weight) for name, weight in weights)):
         return type(module).forward(module, hidden_states, *args, **kwargs)

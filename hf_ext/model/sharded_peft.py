@@ -1,4 +1,4 @@
-"""What trainable token rows and DoRA need under ZeRO-3 and FSDP2, where PEFT's layers fall short."""
+"""What trainable token rows, experts and DoRA need under ZeRO-3 and FSDP2, where PEFT's layers fall short."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft.tuners import trainable_tokens
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.integrations import gather_params_ctx
 
@@ -27,6 +27,7 @@ def gather_what_layers_read(adapted: Any) -> None:
     from deepspeed import zero
 
     readers = {layer: layer for layer in _token_layers(adapted)}
+    readers |= {layer: layer for layer in adapted.modules() if isinstance(layer, ParamWrapper)}
     for layer in adapted.modules():
         for dora in layer.lora_magnitude_vector.values() if isinstance(layer, LoraLayer) else ():
             readers[dora] = layer

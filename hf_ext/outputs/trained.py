@@ -21,7 +21,7 @@ from hf_ext.model.quantize import (
     quantizes_experts,
     stored_as,
 )
-from hf_ext.model.quantized_experts import adapt_quantized_experts
+from hf_ext.model.quantized_experts import adapting_quantized_experts
 from hf_ext.model.vocabulary import extend_vocabulary, without_spare_copies
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.recipe.fields import ModelArguments
@@ -111,8 +111,8 @@ def load_adapted(run: OutputFolder, tokenizer: Any, **options: Any) -> Any:
     extend_vocabulary(base, tokenizer, known=len(tokenizer))
     base.generation_config = GenerationConfig.from_pretrained(run.final)
     try:
-        adapted = PeftModelForCausalLM(base, PeftConfig.from_pretrained(str(run.final)))
-        adapt_quantized_experts(adapted)
+        with adapting_quantized_experts(base):
+            adapted = PeftModelForCausalLM(base, PeftConfig.from_pretrained(str(run.final)))
         found = adapted.load_adapter(str(run.final), "default", strict_adapter_check="ignore")
         if odd := found.missing_keys + without_spare_copies(found.unexpected_keys):
             raise ValueError(f"Only one of them has {odd[0]}.")

@@ -42,7 +42,7 @@ def test_the_experts_take_under_28_percent_of_their_16_bit_bytes(tmp_path):
     held = 0
     for module in model.modules():
         for name, stack in quantized_stacks(module).items():
-            tensors = [module._parameters[name], *stack.state.as_dict(packed=True).values(), getattr(module, name)]
+            tensors = [module._parameters[name], *stack.state.as_dict(packed=True).values()]
             held += sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     assert 0.25 < held / sum(base.get_parameter(name).nbytes for name in expert_weights(base)) < 0.28
 

@@ -16,6 +16,7 @@ from hf_ext.step.layers.frozen import stand_in_for
 from hf_ext.step.layers.grouped import CPU_TILE, grouped_matmul
 from hf_ext.step.layers.lora import active_adapters
 from hf_ext.step.layers.running import compute_dtype
+from hf_ext.step.memory.weight_sizes import shape
 
 
 def grouping_experts(model: nn.Module) -> list[tuple[Any, str, Any]]:
@@ -97,13 +98,13 @@ class _Stack:
     def __init__(self, module: Any, name: str, wrappers: list[Any], flip: bool) -> None:
         self.module, self.name, self.flip = module, name, flip
         self.wrappers = [wrapper for wrapper in wrappers if wrapper.parameter_name == name]
-        quantized = quantized_stacks(module).get(name)
-        device = module._parameters[name].device
-        self.stand_in = stand_in_for(quantized, device) if quantized else None
+        quantized, weights = quantized_stacks(module).get(name), module._parameters[name]
+        self.stand_in = stand_in_for(quantized, weights.device) if quantized else None
+        self.width = (quantized.state.shape if quantized else shape(weights))[1 if flip else 2]
 
     def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        weights = getattr(self.module, self.name)
-        width, update = weights.shape[1 if self.flip else 2], None
+        weights = getattr(self.module, self.name) if self.stand_in is None else self.stand_in
+        width, update = self.width, None
         for wrapper in self.wrappers:
             for name in [name for name in active_adapters(wrapper) if name in wrapper.lora_A]:
                 rank = wrapper.r[name]
@@ -115,7 +116,7 @@ class _Stack:
                 down, up = (functional.pad(m.to(x.dtype), (0, 0, 0, -rank % 8)).contiguous() for m in pair)
                 low = grouped_matmul(x, down, ends, True, down.shape[1], None)
                 update = grouped_matmul(low, up, ends, False, width, update)
-        return grouped_matmul(x, weights if self.stand_in is None else self.stand_in, ends, self.flip, width, update)
+        return grouped_matmul(x, weights, ends, self.flip, width, update)
 
 
 @torch.library.custom_op("hf_ext::sort_by_expert", mutates_args=())

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_ext.model.anatomy import is_expert_stack
+from hf_ext.model.anatomy import is_expert_stack, left_alone
 from hf_ext.model.quantized_experts import quantized_stacks
 from hf_ext.step.parts import causal_lm
 
@@ -46,6 +46,8 @@ def weights_of(model: nn.Module, bits: int | None = None, double_quant: bool = T
     """`bits` and `double_quant` describe a quantization that is still to come."""
     head = causal_lm(model).get_output_embeddings()
     spared = set(head.modules()) if head is not None else set()
+    if bits:
+        spared |= {m for name in left_alone(causal_lm(model)) for m in causal_lm(model).get_submodule(name).modules()}
     found: dict[nn.Parameter, Weight] = {}
     for name, module in model.named_modules():
         for key, parameter in module.named_parameters(recurse=False):
