@@ -14,7 +14,9 @@ from hf_ext.answers.batches import Batches
 from hf_ext.answers.branches import Branches
 from hf_ext.answers.folding import folded
 from hf_ext.model.pretrained import context_length
+from hf_ext.step.layers.experts import grouping_experts
 from hf_ext.step.memory.budget import Watermark, budget_bytes, spare_bytes
+from hf_ext.system.attributes import replaced
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,10 @@ def generate(
 
     # The head gets a slice of the last layer's output, for which a CPU would copy its weight once for each row.
     compact = model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    # With a cache, transformers fails on the balancing loss that a config may ask for.
+    mixture = replaced((model.config.get_text_config(), "output_router_logits", False), *grouping_experts(model))
     # PEFT and FSDP make a model ready in its `generate`, so all batches run inside one call of that.
-    with compact, nullcontext() if synced_gpus else folded(model, max_memory_MB):
+    with compact, mixture, nullcontext() if synced_gpus else folded(model, max_memory_MB):
         model.generate(input_ids=torch.tensor([[0]], device=model.device), custom_generate=answer_all, **settings)
     return [answers[index] for index in range(len(prompts))]
 

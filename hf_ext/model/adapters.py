@@ -44,7 +44,10 @@ def attach_adapter(
     beside = towers(base)
     try:
         sharded_rows = zero3 and getattr(config, "trainable_token_indices", None)
-        with token_rows_at_hand(token_tables(base)) if sharded_rows else nullcontext(), adapting_quantized_experts(base):
+        with (
+            token_rows_at_hand(token_tables(base)) if sharded_rows else nullcontext(),
+            adapting_quantized_experts(base),
+        ):
             adapted = get_peft_model(base, config, revision=model.model_revision)
     except (ValueError, TypeError) as error:
         key = "adapter_name_or_path" if model.adapter_name_or_path else "lora_target_modules"

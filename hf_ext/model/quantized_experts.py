@@ -79,7 +79,7 @@ def quantizing_experts(quant_type: str, double_quant: bool) -> Iterator[None]:
 
 @contextmanager
 def adapting_quantized_experts(base: nn.Module) -> Iterator[None]:
-    """Attach an adapter inside this. PEFT then takes each stack for zeros of its shape, and adds its update to those."""
+    """Attach an adapter inside this. PEFT takes each stack for zeros of its shape, and adds its update to those."""
     stacks = [stack for module in base.modules() for stack in quantized_stacks(module).values()]
     with replaced(*((stack.module, stack.name, stack.zeros()) for stack in stacks)):
         yield

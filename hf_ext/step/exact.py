@@ -147,7 +147,9 @@ def _weights_to_replace(model: nn.Module, rounded_to: torch.dtype | None) -> dic
         own = dict(module.named_parameters(recurse=False))
         # ZeRO-3 gathers a weight only for its own module, or for the wrapper that adds to it.
         gathers = isinstance(module, ParamWrapper) or any(hasattr(p, "ds_id") for p in own.values())
-        if isinstance(module, FSDPModule | GradientCheckpointingLayer) or (gathers and not isinstance(unit, ParamWrapper)):
+        if isinstance(module, FSDPModule | GradientCheckpointingLayer) or (
+            gathers and not isinstance(unit, ParamWrapper)
+        ):
             unit = module
         for name, weight in own.items():
             if weight.dtype == torch.float32 and (rounds or isinstance(weight, DTensor)):

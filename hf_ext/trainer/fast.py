@@ -58,8 +58,10 @@ class FastTraining(PlannedTraining):
             self._planner.flat.parts.check_length(max((len(example.ids) for example in examples), default=0))
         if not (examples and self._router_coefficient()):
             return examples, None
-        # A recipe's batches are not the user's choice, so its loss is that of the whole step.
-        sizes = [len(examples)] if self.token_weighted else [*map(len, groups)]
+        sizes = [*map(len, groups)]
+        if self.token_weighted:  # A recipe's batches are not the user's choice, nor the unlabelled rows that fill them.
+            examples = [example for example in examples if example.labelled]
+            sizes = [len(examples)]
         return examples, Balance(np.repeat(range(len(sizes)), sizes), self._router_weight(len(sizes)))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:

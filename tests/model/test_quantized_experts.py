@@ -5,6 +5,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
+from hf_ext.answers.generate import generate
 from hf_ext.export.merge import merge
 from hf_ext.model.anatomy import expert_weights
 from hf_ext.model.quantized_experts import quantized_stacks
@@ -66,3 +67,12 @@ def test_a_16_bit_run_learns_and_its_merged_model_scores_alike(tmp_path, chat_fi
     metrics = read(out / "metrics.json")
     assert read(out / "run.json")["plan"]["grouped_experts"] and metrics["eval_loss"] < metrics["initial_eval_loss"]
     assert metrics["merged_eval_loss"] == pytest.approx(metrics["eval_loss"], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-MoE", "Llama 4"])
+def test_answers_are_the_likeliest_tokens_also_where_the_config_asks_for_a_balancing_loss(name, tmp_path):
+    base = saved(lively(family(name, output_router_logits=True)), tmp_path)
+    model, prompts = disturb(load(base, finetune_type="qlora")[0]), [[5, 6, 7], [8] * 40]
+    for prompt, answer in zip(prompts, generate(model, prompts, 6), strict=True):
+        logits = model(input_ids=torch.tensor([prompt + answer.ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        assert answer.ids == logits.argmax(1).tolist() != []

@@ -65,7 +65,8 @@ def test_sft_trainer_has_trls_term_and_logs_it(tokens, tmp_path):
 @pytest.mark.parametrize("tokens", [4096, 64])
 def test_a_recipes_term_is_that_of_the_whole_step(tokens, tmp_path):
     model = mixture(output_router_logits=True)
-    ours = build(hf_ext, model, tmp_path, per_device_eval_batch_size=11)
+    rows = [row for row in ragged_rows(12) if max(row["labels"]) > 0]
+    ours = build(hf_ext, model, tmp_path, rows, per_device_eval_batch_size=11)
     ours.token_weighted = True
     whole = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "per_device_eval_batch_size": 11}
-    compare(ours, build(transformers, model, tmp_path, **whole), tokens)
+    compare(ours, build(transformers, model, tmp_path, rows, **whole), tokens)

@@ -16,7 +16,6 @@ from hf_ext.step.layers.frozen import stand_in_for
 from hf_ext.step.layers.grouped import CPU_TILE, grouped_matmul
 from hf_ext.step.layers.lora import active_adapters
 from hf_ext.step.layers.running import compute_dtype
-from hf_ext.step.memory.weight_sizes import shape
 
 
 def grouping_experts(model: nn.Module) -> list[tuple[Any, str, Any]]:
@@ -57,7 +56,8 @@ class _Routed:
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, dtype = self.module, compute_dtype(hidden_states)
-        places, choices, ends = _sort(top_k_index, module.num_experts, CPU_TILE if hidden_states.is_cpu else 1)
+        tiled = hidden_states.is_cpu and (torch.is_grad_enabled() or len(hidden_states) > CPU_TILE)
+        places, choices, ends = _sort(top_k_index, module.num_experts, CPU_TILE if tiled else 1)
         tokens = choices // top_k_index.shape[1]
         # Rows that only fill up a tile have a weight of 0, so they give and get nothing.
         weights = top_k_weights.new_zeros(tokens.shape).scatter(0, places.flatten(), top_k_weights.flatten())
@@ -100,7 +100,9 @@ class _Stack:
         self.wrappers = [wrapper for wrapper in wrappers if wrapper.parameter_name == name]
         quantized, weights = quantized_stacks(module).get(name), module._parameters[name]
         self.stand_in = stand_in_for(quantized, weights.device) if quantized else None
-        self.width = (quantized.state.shape if quantized else shape(weights))[1 if flip else 2]
+        self.width = (quantized.state.shape if quantized else getattr(weights, "ds_shape", weights.shape))[
+            1 if flip else 2
+        ]
 
     def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
         weights = getattr(self.module, self.name) if self.stand_in is None else self.stand_in
