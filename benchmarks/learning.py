@@ -1,7 +1,7 @@
 """Whether DPO, KTO and GRPO learn: `python benchmarks/learning.py [dpo] [kto] [grpo]`.
 
-The task is to say who has a thing, from three such facts. Every name is as often wrong as right and the facts come in
-any order, so no word or place gives the answer away. No held-out prompt is among the training ones.
+The task is to say which of two words is of a given kind. Every word is as often wrong as right, and as often first as
+second, so no word or place gives the answer away. No held-out prompt is among the training ones.
 """
 
 import argparse
@@ -13,19 +13,27 @@ from pathlib import Path
 
 import hf_ext
 
-NAMES = ["Ann", "Bob", "Carl", "Dora", "Emma", "Fred", "Grace", "Hugo", "Ida", "Jack", "Kate", "Leo"]
-THINGS = ["key", "lamp", "map", "coin", "book", "hat", "drum", "rope", "cup", "pen", "ball", "kite"]
+KINDS = {
+    "an animal": "dog cat horse cow lion rabbit sheep tiger",
+    "a fruit": "apple banana lemon peach cherry grape mango pear",
+    "a colour": "red blue green yellow purple black white brown",
+    "a country": "France Japan Italy Brazil Canada Egypt India Spain",
+    "a tool": "hammer chisel drill wrench shovel axe pliers screwdriver",
+    "a vehicle": "car bus truck train bicycle boat tram van",
+}
+WORD = re.compile(rf"\b({'|'.join(' '.join(KINDS.values()).split())})\b", re.IGNORECASE)
 HELD_OUT = 240
 TRAINED = {"dpo": 480, "kto": 640, "grpo": 200}  # rows
 
 
 def puzzles(count, seed):
-    """Distinct prompts, each with the right name and a wrong one from its facts."""
+    """Distinct prompts, each with the right answer and the wrong one."""
     rng, found = random.Random(seed), {}
     while len(found) < count:
-        names, things, (right, wrong) = rng.sample(NAMES, 3), rng.sample(THINGS, 3), rng.sample(range(3), 2)
-        facts = " ".join(f"{name} has the {thing}." for name, thing in zip(names, things, strict=True))
-        found[f"{facts} Who has the {things[right]}?"] = names[right], names[wrong]
+        kind, _ = kinds = rng.sample(list(KINDS), 2)
+        words = [rng.choice(KINDS[each].split()) for each in kinds]
+        prompt = f"Which is {kind}: {' or '.join(rng.sample(words, 2))}?"
+        found[prompt] = [f"The {kind.split()[1]} is {word}." for word in words]
     return [(prompt, *answers) for prompt, answers in found.items()]
 
 
@@ -42,14 +50,14 @@ def rows_for(objective, drawn, held_out):
     ]
 
 
-def first_name_is_right(completions, answer, **_):
-    named = [re.findall("|".join(NAMES), completion)[:1] for completion in completions]
-    return [float(names == [right]) for names, right in zip(named, answer, strict=True)]
+def names_the_right_word_alone(completions, answer, **_):
+    named = [{word.lower() for word in WORD.findall(completion)} for completion in completions]
+    return [float(words == {WORD.findall(right)[0].lower()}) for words, right in zip(named, answer, strict=True)]
 
 
 def learn(objective, model, seed, folder):
     drawn = puzzles(HELD_OUT + TRAINED[objective], seed)
-    keys = {"scorer": first_name_is_right, "max_completion_length": 6} if objective == "grpo" else {}
+    keys = {"scorer": names_the_right_word_alone, "max_completion_length": 8} if objective == "grpo" else {}
     run = hf_ext.train(
         model_name_or_path=model,
         objective=objective,

@@ -95,6 +95,8 @@ class Column:
     @property
     def is_marks(self) -> bool:
         flags = set(map(as_mark if self.says(PREFERENCES) else as_flag, self.values))
+        if self.says(PREFERENCES) and {as_mark(each) for each in self.values if as_flag(each) is None} >= {True, False}:
+            return True  # An odd value among thumbs is reported at its row.
         varies = len(flags) == 2 and (not self.is_metadata or self.says(["score"]))
         return None not in flags and (varies or self.says(PREFERENCES))
 

@@ -26,7 +26,7 @@ from hf_ext.data.summary import DataSummary
 from hf_ext.data.templates import install_template
 from hf_ext.data.workers import default_processes
 from hf_ext.recipe.fields import DataArguments
-from hf_ext.recipe.objectives import objective_named
+from hf_ext.recipe.objectives import SFT, objective_named
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import RunError, UserError
 
@@ -102,7 +102,8 @@ def prepare_data(
         first = next(part.feed for part in training if part.feed.shape.is_chat)
         summary = replace(summary, prompting=first.prompting(reduce(in_common, shared), encoder.separator))
     trained = Questions(training, [np.unique(part.train_rows) for part in training], tokenizer)
-    summary = replace(summary, labels=trained.labels())
+    if encoder.objective is SFT:  # No other teaches a model to answer with the label alone.
+        summary = replace(summary, labels=trained.labels())
     fingerprint = _fingerprint(parts, [[file.identity for file in feed.files] for feed in feeds], data, settings)
     recorded = [f"{key:x}" for key in held_out.keys.tolist()]
     summary = replace(summary, held_out=recorded, began_in_format_1=bool(earlier and earlier.keeps_format1_order))

@@ -174,7 +174,7 @@ def summarize(
             raise UserError(f"kto needs both good and bad answers, and all are {'good' if good else 'bad'}. Add some.")
         rarer, ratio = "undesirable" if bad < good else "desirable", max(good, bad) / min(good, bad)
         advice = f' "{rarer}_weight": {ratio:.1f} lets both kinds count alike.' * (ratio > 1.5)
-        notes = [*notes, f"{good:,} answers are marked good and {bad:,} bad.{advice}"]
+        notes = [*notes, f"Good answers: {good:,}. Bad answers: {bad:,}.{advice}"]
     overlap = 0
     if given := [part.tokens.rows["key"][part.eval_rows] for part in parts if part.feed.for_eval]:
         trained = np.concatenate([part.tokens.rows["key"][part.train_rows] for part in parts])
@@ -217,7 +217,7 @@ def _source_summary(part: Selection, counts: np.ndarray) -> SourceSummary:
 
 
 def _notes(source: SourceSummary, max_length: int, streaming: bool) -> list[str]:
-    places = ", ".join(source.dropped_at) + (", ..." if source.dropped > len(source.dropped_at) else "")
+    places = ", ".join(dict.fromkeys(source.dropped_at)) + (", ..." if source.dropped > len(source.dropped_at) else "")
     lines = [
         (source.cut, f"{_rows(source.cut)} cut at max_length {max_length}"),
         (source.dropped, f"{_rows(source.dropped)} dropped, with nothing to train on within max_length: {places}"),

@@ -40,6 +40,8 @@ _RENAMED = {
     "train_subset": "max_samples",
     "streaming": "dataset_streaming",
     "objective": "rl",
+    "beta": "pref_beta rl_beta dpo_beta",
+    "loss_type": "pref_loss",
     "system_prompt": "default_system default_system_message",
     "chat_template": "template chat_template_path chat_template_jinja",
     "max_length": "sequence_len cutoff_len",
@@ -82,8 +84,10 @@ SOURCE = {
     **{name: name for name in ("split", "revision", "weight")},
 }
 COLUMNS = {"field_messages": "messages", "field_tools": "tools", "field": "text", "text_column": "text"}
-COLUMNS |= {"columns.query": "input", "columns.response": "completion"}
-COLUMNS |= {f"columns.{part}": part for part in ("prompt", "messages", "system", "tools", "history")}
+COLUMNS |= {"columns.query": "input", "columns.response": "completion", "columns.kto_tag": "desirable"}
+COLUMNS |= {
+    f"columns.{part}": part for part in ("prompt", "messages", "system", "tools", "history", "chosen", "rejected")
+}
 COLUMNS |= {"type.field_instruction": "prompt", "type.field_input": "input", "type.field_output": "completion"}
 FORMATS = {"alpaca": "alpaca", "completion": "text", "pretrain": "text", "chat_template": None}
 

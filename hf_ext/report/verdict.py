@@ -37,10 +37,10 @@ def judge(scores: dict[str, Any], losses_before: list[float], losses_after: list
     word = {1: "better", -1: "worse", 0: "no clear change" if rows >= ENOUGH_ROWS else "too few rows to tell"}[
         direction
     ]
-    summary = f"{word.capitalize()}, by the {measure} of {_rows(rows)} before and after training."
+    summary = f"{word.capitalize()}, by the {measure} of {_rows(rows, scores if measure == 'score' else {})} before and after training."
     advice = []
     if word.endswith("tell"):
-        more = rows < len(losses_after)
+        more = rows < len(losses_after) and scores.get("scorer") != "ranking"
         advice.append("hf-ext eval scores all held-out rows." if more else "Raise eval_size, or set eval_dataset.")
     if by_loss < 0:
         advice.append("The held-out loss rose. Lower learning_rate, and look for wrong rows in the data.")
@@ -48,7 +48,7 @@ def judge(scores: dict[str, Any], losses_before: list[float], losses_after: list
     if trained and trained["cut"] * 4 > len(trained["marks"]):
         advice.append(
             f"{trained['cut']:,} of {len(trained['marks']):,} answers never stopped. Train for longer, start from a "
-            "chat model, or raise max_length if rows were cut."
+            "chat model, or raise max_length if rows were cut, or grpo's max_completion_length."
         )
     if trained and "majority" in scores and trained["score"] <= scores["majority"]["score"]:
         advice.append("Always giving the commonest label scores as well. Train for longer, or on more of the others.")
@@ -72,7 +72,7 @@ def score_line(scores: dict[str, Any]) -> str:
     low, high = (shown(scores, end) for end in trained["interval"])
     before = f"{shown(scores, scores['base']['score'])} before, " if "base" in scores else ""
     line = f"{MEASURES.get(scores['scorer'], scores['scorer'])}: {before}{shown(scores, trained['score'])} after"
-    line += f" ({_rows(trained['rows'])}, 95% interval {low} to {high})"
+    line += f" ({_rows(trained['rows'], scores)}, 95% interval {low} to {high})"
     if rewards := trained.get("rewards"):
         line += f"; margin {rewards['margins']:.3f}"
     if majority := scores.get("majority"):
@@ -94,5 +94,5 @@ def tables(scores: dict[str, Any]) -> list[list[list[str]]]:
     return [table for table in found if table[1:]]
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+def _rows(count: int, scores: dict[str, Any]) -> str:
+    return f"{count:,} {'pair' if scores.get('scorer') == 'ranking' else 'row'}{'s' * (count != 1)}"

@@ -45,10 +45,10 @@ def say_plan(trainer: Any) -> None:
 
 def say_result(recipe: Recipe, folder: OutputFolder, addresses: list[str]) -> None:
     metrics = folder.read_metrics()
-    losses = [f"{metrics['train_loss']:.3f} in training, on average"] if metrics.get("train_loss") else []
+    losses = [f"{metrics['train_loss']:z.3f} in training, on average"] if metrics.get("train_loss") else []
     if metrics.get("eval_loss") is not None:
         stages = {"initial_eval_loss": "before", "eval_loss": "after", "merged_eval_loss": "merged"}
-        shown = [f"{metrics[key]:.3f} {when}" for key, when in stages.items() if metrics.get(key) is not None]
+        shown = [f"{metrics[key]:z.3f} {when}" for key, when in stages.items() if metrics.get(key) is not None]
         losses.append(f"held out {', '.join(shown)}")
     samples = read_json(folder.samples)
     scores, verdict = samples.get("scores"), samples.get("verdict")

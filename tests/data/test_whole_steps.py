@@ -72,6 +72,14 @@ def test_a_spreadsheets_thumbs_are_marks_and_unrated_rows_are_left_out(name, up,
     assert advice(refusal.value)[:2] == [{"objective": "kto"}, {"objective": "sft"}]
 
 
+def test_an_odd_value_among_thumbs_neither_hides_them_nor_passes(prepare, write):
+    path = write("question,answer,thumbs\nQ1,A,up\nQ2,B,down\nQ3,C,meh\n", "sheet.csv")
+    with pytest.raises(UserError, match="a preference mark"):
+        prepare(path)
+    with pytest.raises(UserError, match='line 4: "thumbs" is "meh"'):
+        prepare(path, objective="kto")
+
+
 def test_pairs_that_teach_nothing_are_dropped_and_named(prepare, write):
     rows = [{"chosen": [user(f"Q{n}"), GOOD], "rejected": [user(f"Q{n}"), BAD]} for n in range(9)]
     rows[0]["rejected"], rows[1]["rejected"][0], rows[2]["rejected"][1] = (

@@ -44,7 +44,7 @@ class Progress(TrainerCallback):
             self.loss = guard.loss if self.loss is None else SMOOTHING * self.loss + (1 - SMOOTHING) * guard.loss
         left = (now - self.began) / (step - self.first_step) * (state.max_steps - step)
         status = (
-            f"step {step}/{state.max_steps}  loss {guard.loss if self.loss is None else self.loss:.3f}  {self.reward}"
+            f"step {step}/{state.max_steps}  loss {guard.loss if self.loss is None else self.loss:z.3f}  {self.reward}"
             f"{self.trainer.tokens_per_second:,.0f} tokens/s  {duration(left)} left"
         )
         if self.bar is not None:
@@ -62,7 +62,7 @@ class Progress(TrainerCallback):
         if state.global_step < state.max_steps:  # The closing lines give the last one.
             when = f"at step {state.global_step}" if state.global_step else "before training"
             score = f", score {metrics['eval_score']:.3f}" if "eval_score" in metrics else ""
-            say(f"Held-out loss {when}: {metrics['eval_loss']:.3f}{score}")
+            say(f"Held-out loss {when}: {metrics['eval_loss']:z.3f}{score}")
 
     def close(self) -> None:
         if self.bar is not None:
