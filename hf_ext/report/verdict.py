@@ -37,7 +37,8 @@ def judge(scores: dict[str, Any], losses_before: list[float], losses_after: list
     word = {1: "better", -1: "worse", 0: "no clear change" if rows >= ENOUGH_ROWS else "too few rows to tell"}[
         direction
     ]
-    summary = f"{word.capitalize()}, by the {measure} of {_rows(rows, scores if measure == 'score' else {})} before and after training."
+    counted = _rows(rows, scores if measure == "score" else {})
+    summary = f"{word.capitalize()}, by the {measure} of {counted} before and after training."
     advice = []
     if word.endswith("tell"):
         more = rows < len(losses_after) and scores.get("scorer") != "ranking"
@@ -61,6 +62,13 @@ def overfitting(logged: list[tuple[int, float]], final: float) -> list[str]:
     if not step or final < lowest * 1.05 + 0.01:
         return []
     return [f"The held-out loss rose after step {step:,}. Train for less, or set early_stopping_patience."]
+
+
+def flat_rewards(history: list[dict[str, Any]]) -> list[str]:
+    """Advice, if GRPO had next to nothing to learn from."""
+    if min((row[key] for row in history if (key := "frac_reward_zero_std") in row), default=0) < 0.9:
+        return []
+    return ["Nearly always, a prompt's answers all got the same reward. Tune on answers first, or give partial credit."]
 
 
 def shown(scores: dict[str, Any], value: float) -> str:

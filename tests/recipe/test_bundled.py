@@ -112,6 +112,9 @@ def test_the_catalog_lists_every_recipe_with_a_description():
 def test_each_recipe_trains_on_a_laptop_and_stock_libraries_load_the_result(name, model_dir, chat_file):
     flags = ["--model_name_or_path", str(model_dir), "--max_steps", "2", "--use_cpu"]
     flags += ["--report_to", "none", "--push_to_hub", "false"]
+    if name == "grpo_lora":  # A tiny model gets no sum right.
+        Path("reward.py").write_text("def length(completions, **_): return map(len, completions)")
+        flags += ["--scorer", "reward.py:length"]
     assert main([name, *flags, *(["--dataset", str(chat_file)] if name in SCRIPTS else [])]) == 0
     loader = AutoPeftModelForCausalLM if "lora" in name else AutoModelForCausalLM
     trained, base = loader.from_pretrained(f"outputs/{name}/final"), AutoModelForCausalLM.from_pretrained(model_dir)

@@ -130,6 +130,12 @@ def test_grpos_score_is_the_held_out_reward_and_its_scorer_cannot_change(recipes
     assert "scorer was" in run(recipes["grpo"] | {"output_dir": folder, "scorer": "f1"}).output
 
 
+def test_a_grpo_run_whose_rewards_never_differ_changes_nothing_and_says_why(recipes, chat_file, tmp_path):
+    keys = {"dataset": chat_file, "eval_dataset": None, "scorer": "exact", "max_steps": 2, "output_dir": tmp_path}
+    assert "all got the same reward" in run(recipes["grpo"] | keys).ok().output
+    assert not any(tensor.any() for name, tensor in weights(tmp_path / "final").items() if "lora_B" in name)
+
+
 def test_prompts_without_answers_need_a_scorer_of_ones_own(recipes, tmp_path):
     result = run(recipes["grpo"] | {"output_dir": tmp_path, "scorer": None})
     assert result.status == 2 and "no answer for a reward" in result.output
@@ -146,12 +152,14 @@ ENGINES = {"ddp": {}, "fsdp": {"fsdp": True}, "zero2": {"deepspeed": "zero2"}, "
 ON_RANKS = [("kto", "ddp", "lora"), ("dpo", "fsdp", "full"), ("grpo twice", "ddp", "lora")]
 if "KILLS" in os.environ:
     ON_RANKS = [(n, e, kind) for n in ("dpo", "kto", "grpo twice") for e in ENGINES for kind in ("lora", "full")]
+    ON_RANKS += [("dpo", engine, "an earlier adapter") for engine in ENGINES]
 
 
 @pytest.mark.parametrize(("name", "engine", "kind"), ON_RANKS)
-def test_two_ranks_resume_and_learn_what_one_does(name, engine, kind, recipes, tmp_path):
+def test_two_ranks_resume_and_learn_what_one_does(name, engine, kind, recipes, trained, tmp_path):
     """GRPO's ranks draw other answers than one process, so its oracle is their own unbroken run."""
-    settings = recipes[name] | {"finetune_type": kind, "max_steps": 4, "learning_rate": 1e-4, "adam_epsilon": 1e-3}
+    settings = recipes[name] | {"max_steps": 4, "learning_rate": 1e-4, "adam_epsilon": 1e-3}
+    settings |= {"adapter_name_or_path": trained(name) / "final"} if "earlier" in kind else {"finetune_type": kind}
     two = settings | ENGINES[engine]
     straight, ranks = (two, 2) if "grpo" in name else (settings, 1)
     run(straight | {"output_dir": tmp_path / "straight"}, ranks=ranks).ok()

@@ -17,7 +17,7 @@ from hf_ext.answers.sample import affordable, budget_of, openings
 from hf_ext.data.prepare import PreparedData
 from hf_ext.outputs.folder import write_json
 from hf_ext.report.samples import highest_losses, never_fatal_on_any_rank, shown_answers
-from hf_ext.report.verdict import judge, overfitting, row_losses
+from hf_ext.report.verdict import flat_rewards, judge, overfitting, row_losses
 from hf_ext.system.errors import RunError
 from hf_ext.system.ranks import from_rank_zero, gather, in_lockstep, together
 
@@ -90,6 +90,7 @@ class Scoring(TrainerCallback):
                 logged = [(row["step"], row["eval_loss"]) for row in trainer.state.log_history if "eval_loss" in row]
                 if not (trainer.recipe.steered_by_score or self.objective.samples):
                     verdict["advice"] += overfitting(logged, loss)
+                verdict["advice"] += flat_rewards(trainer.state.log_history)
                 if self.data.questions and not (self.exam.scorer or self.by_ranking):
                     verdict["advice"].append("The run was too short to score its answers. hf-ext eval does that.")
             if trainer.is_world_process_zero():
