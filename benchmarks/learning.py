@@ -23,7 +23,7 @@ KINDS = {
 }
 WORD = re.compile(rf"\b({'|'.join(' '.join(KINDS.values()).split())})\b", re.IGNORECASE)
 HELD_OUT = 240
-TRAINED = {"dpo": 480, "kto": 640, "grpo": 200}  # rows
+TRAINED = {"dpo": 480, "kto": 640, "grpo": 480}  # rows
 
 
 def puzzles(count, seed):
