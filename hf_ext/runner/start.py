@@ -76,8 +76,8 @@ def build_trainer(
     batches = step_batches(recipe, data, tokenizer, settings)
     steps, warmup = steps_and_warmup(recipe, batches)
     settings |= {"warmup_steps": warmup, **_evaluation_settings(recipe, bool(data.eval), claim.checkpoint is not None)}
-    if settings.get("fsdp") and recipe.objective is not SFT:  # Nothing would hand out the reference's weights.
-        settings["fsdp_config"]["cpu_ram_efficient_loading"] &= recipe.model.finetune_type != "full"
+    if settings.get("fsdp") and recipe.objective is not SFT:  # TRL makes its reference from each rank's own weights.
+        settings["fsdp_config"]["cpu_ram_efficient_loading"] = False
     args = training_arguments(recipe, claim.folder.path, settings)
     if claim.checkpoint:
         refuse_other_engine(claim.checkpoint, engine_name(args))
