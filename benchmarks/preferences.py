@@ -119,7 +119,11 @@ def measure(side, task, rows, planned_steps):
 
     options = {
         "precompute": {"precompute_ref_log_probs": True},
-        "continuous batching": {"use_transformers_continuous_batching": True},
+        "continuous batching": {
+            "use_transformers_continuous_batching": True,
+            # By default its cache takes half of the memory.
+            "transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 1024},
+        },
     }.get(side.extra, {})
     if task.objective == "GRPO":
         options |= {"num_generations": ANSWERS, "max_completion_length": ANSWER_TOKENS, "shuffle_dataset": False}

@@ -4,10 +4,15 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import AttentionInterface
 from transformers.cache_utils import DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from hf_ext.system.attributes import replaced
 
 _PROMPT, _NOBODY, _FILLER = -1, -2, -3
+_NAME = "hf_ext_branches"
 
 
 class Branches:
@@ -45,5 +50,20 @@ class Branches:
         mask = (keys == writers[:, None, :, None]) | (keys == _PROMPT)
         positions, self.positions = self.positions.expand_as(grid), self.positions + 1
         inputs = {"input_ids": tokens[grid], "attention_mask": mask, "position_ids": positions, "cache": self.cache}
-        logits = self.model(**inputs, use_cache=True).logits.flatten(0, 1)
+        with replaced((self.model.config.get_text_config(), "_attn_implementation_internal", _NAME)):
+            logits = self.model(**inputs, use_cache=True).logits.flatten(0, 1)
         return logits[grid.flatten().argsort()[-len(rows) :]]
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any) -> Any:
+    """Heads that share keys go in as more tokens of one head. Under a mask, transformers would copy the keys."""
+    if attention_mask.shape[1] > 1 or kwargs.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    rows, heads, tokens, width = query.shape
+    sharing = heads // key.shape[1]
+    query, mask = query.reshape(rows, -1, sharing * tokens, width), attention_mask.repeat(1, 1, sharing, 1)
+    out = sdpa_attention_forward(nn.Identity(), query, key, value, mask, **kwargs)[0]
+    return out.unflatten(1, (sharing, tokens)).permute(0, 2, 3, 1, 4).flatten(2, 3), None
+
+
+AttentionInterface.register(_NAME, _attention)
