@@ -122,9 +122,10 @@ class FlatModel(StockModel):
             settings = Head(parts.logit_scale, parts.logit_softcap, plan.head_rows, plan.compile)
             return head_scores(hidden, weight, bias, batch.targets, settings, request)
 
-        def swapped(*args: Any, **kwargs: Any) -> Any:
+        def swapped(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            call = partial(self._compiled_layer, tokens) if compiling and layer not in self.mixers.eager else _call
             with replaced(*self.mixers.changes(selecting)), collecting(router_logits):
-                return self._compiled_layer(tokens, *args, **kwargs) if compiling else _call(*args, **kwargs)
+                return call(layer, *args, **kwargs)
 
         forwards: dict[nn.Module, Callable[..., Any]] = {self.model: model_forward, head: head_forward}
         if plan.fused_lora:

@@ -119,9 +119,14 @@ class Mixers:
         self.homes = [sys.modules[name] for name in sorted(homes)]
         self.swaps = [swap for home in self.homes for swap in _swaps(home, device.type == "cuda")]
         self.indexers = [module.indexer for module in modules if hasattr(getattr(module, "indexer", 0), "token_budget")]
-        for module in modules:
-            if hasattr(module, "ngram_embedding"):
-                self.swaps.append((module, "forward", partial(_packed, module.forward, "n-grams", 1, "seq_idx")))
+        by_package = any(isinstance(function, partial) for *_, function in self.swaps)
+        ngrams = [module for module in modules if hasattr(module, "ngram_embedding")]
+        self.swaps += [
+            (module, "forward", partial(_packed, module.forward, "n-grams", 1, "seq_idx")) for module in ngrams
+        ]
+        packed = {*ngrams, *(module for module in modules if by_package and isinstance(module, nn.Conv1d))}
+        #: The layers that read the row's layout outside an operator, and so cannot be compiled.
+        self.eager = {layer for layer in parts.layers if not packed.isdisjoint(layer.modules())}
         # Llama 4 sharpens some layers' queries by their place in the row, where their place in the example is meant.
         self.tempered = {m for m in modules if getattr(m, "attn_temperature_tuning", False) and not m.use_rope}
         self.swaps += [(module, "attn_temperature_tuning", False) for module in self.tempered]
