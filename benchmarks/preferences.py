@@ -35,7 +35,7 @@ class Task:
     batch: int
     accumulation: int
     peers: list[Side]
-    extras: list[Side] = field(default_factory=list)  # peers that have been slower, for --all
+    extras: list[Side] = field(default_factory=list)  # the peers' other settings, for --all
     timed: int = 2  # steps, after one on shortened rows to warm up
     method: str = "lora"
 
@@ -48,14 +48,15 @@ def _extras(batch):
     return [Side("trl", batch, False, "precompute"), Side("trl")]
 
 
-_SAMPLERS = [Side("trl", None, False, "continuous batching"), Side("trl")]
+_SAMPLERS = [Side("trl", None, False, "continuous batching"), Side("unsloth", None, False)]
+_OTHER_SAMPLERS = [Side("trl", None, False), Side("trl")]
 TASKS = {
     "dpo-prompts": Task("DPO", "orca", 2, 2, _peers(1), [*_extras(1), *_peers(2)]),
     "dpo-answers": Task("DPO", "dpo_en_demo", 2, 2, _peers(1), [*_extras(1), *_peers(2)]),
     # The batch is part of KTO's loss and of these GRPO workloads, so the peers keep it.
     "kto": Task("KTO", "kto_en_demo", 2, 2, _peers(None), _extras(None)),
-    "grpo-16x1": Task("GRPO", "gsm8k", 16, 1, _peers(None), _SAMPLERS, timed=1),
-    "grpo-2x8": Task("GRPO", "gsm8k", 2, 8, _peers(None), _SAMPLERS, timed=1),
+    "grpo-16x1": Task("GRPO", "gsm8k", 16, 1, _SAMPLERS, _OTHER_SAMPLERS, timed=1),
+    "grpo-2x8": Task("GRPO", "gsm8k", 2, 8, _SAMPLERS, _OTHER_SAMPLERS, timed=1),
 }
 
 
