@@ -27,6 +27,8 @@ class Batches:
         switch = rope_limit(self.config)  # One row past it changes the frequencies of its whole batch.
         if self.config.model_type == "gpt_neo":  # Its mask is as wide as its context, padding and all.
             switch = self.config.max_position_embeddings
+        if getattr(self.config, "attn_temperature_tuning", False):  # Llama 4 scales by a count that includes padding.
+            switch = min(switch, self.config.floor_scale - 1)
         # Without positions, a model may count its padding as text.
         self.widest_padded = switch - limit if "position_ids" in inspect.signature(model.forward).parameters else 0
         cache = cache_of(prompts[0][:1]) if self.rows > 1 else None  # It shows what a row holds.

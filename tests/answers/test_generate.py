@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from hf_ext.answers.folding import folded
 from hf_ext.answers.generate import generate
 from tests.export.finished import disturb
+from tests.families import family
 from tests.tiny import tiny_model, tiny_tokenizer
 
 LIMIT, STOPS = 10, list(range(2, 384, 9))
@@ -148,6 +149,12 @@ def test_samples_follow_the_tempered_distribution_of_the_likeliest_tokens():
     counts = [sum(answer.ids + answer.ending == [token] for answer in answers) for token in top.indices.tolist()]
     assert sum(counts) == 1280
     assert counts == pytest.approx((1280 * top.values.softmax(0)).tolist(), abs=60)
+
+
+def test_padding_does_not_change_the_attention_temperature_of_llama_4():
+    model, prompts = disturb(family("Llama 4"), 0.1).eval(), drawn(lengths=(1, 6))
+    together, alone = generate(model, prompts, 6)[0], generate(model, prompts[:1], 6)[0]
+    assert together.log_probability == pytest.approx(alone.log_probability, abs=1e-4)
 
 
 def test_a_repeated_prompt_gets_several_samples():
