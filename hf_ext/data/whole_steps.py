@@ -8,14 +8,15 @@ import datasets
 import numpy as np
 
 from hf_ext.data.encode import answer_in
-from hf_ext.data.order import StepBatches, TokenRow, collate, numbers_of
+from hf_ext.data.order import StepBatches, collate, numbers_of
+from hf_ext.data.pairs import answers_of
 from hf_ext.recipe.objectives import SFT, Objective
 
 
 def trl_rows(dataset: datasets.Dataset, objective: Objective, seed: int) -> datasets.Dataset:
     """Pairs or marked answers, under TRL's names. KTO's KL term reads each prompt with another row's answer."""
-    parts = [_parted(row) for row in dataset.with_format("numpy")]
-    prompts, answers = ([part[side] for part in parts] for side in (0, 1))
+    parts = [answer_in(row["input_ids"], row["labels"]) for row in dataset.with_format("numpy", dtype=np.int32)]
+    prompts, answers = [ids[:start] for ids, start in parts], [ids[start:] for ids, start in parts]
     if objective.example == "pair":
         columns = {"chosen_ids": answers, "rejected_ids": dataset["rejected"][:]}
     else:
@@ -24,19 +25,6 @@ def trl_rows(dataset: datasets.Dataset, objective: Objective, seed: int) -> data
         columns = {"completion_ids": answers, "KL_completion_ids": [answers[other] for other in others]}
         columns["label"] = dataset["desirable"][:]
     return datasets.Dataset.from_dict({"prompt_ids": prompts, **columns})
-
-
-def answers_of(row: TokenRow) -> list[TokenRow]:
-    """An example as `input_ids` and `labels`, and then its rejected answer, if it has one."""
-    if not row.get("rejected"):
-        return [row]
-    prompt = _parted(row)[0].tolist()
-    return [row, {"input_ids": prompt + row["rejected"], "labels": [-100] * len(prompt) + row["rejected"]}]
-
-
-def _parted(row: TokenRow) -> list[np.ndarray]:
-    ids, start = answer_in(np.array(row["input_ids"], np.int32), np.array(row["labels"]))
-    return np.split(ids, [start])
 
 
 @dataclass

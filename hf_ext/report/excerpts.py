@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from hf_ext.data.whole_steps import answers_of
+from hf_ext.data.pairs import answers_of
 
 
 @dataclass(frozen=True)

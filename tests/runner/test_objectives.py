@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 
 import pytest
 import trl
@@ -10,10 +11,15 @@ from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from hf_ext.export.push import push
+from tests.export.stand_ins import install
+from tests.hub import hub
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, command, logged, read, run, weights
 from tests.runner.kills import kill_and_rerun
 from tests.tiny import tiny_chats, tiny_tokenizer
+
+__all__ = ["hub"]
 
 REWARD = """
 def vowels(completions, letters, **_):
@@ -94,8 +100,12 @@ def test_dpos_held_out_figures_are_trls_in_the_run_and_in_eval(trained, model_di
     )
 
 
-def test_a_preference_run_is_merged_reported_and_described_as_one(trained):
-    folder = trained("dpo")
+def test_a_preference_run_is_merged_reported_pushed_and_exported(trained, hub, tmp_path, monkeypatch):
+    folder = shutil.copytree(trained("dpo"), tmp_path / "run")
+    install(tmp_path / "tools", monkeypatch, "ollama")
+    command(["export", str(folder), "--to", "gguf"]).ok()
+    push(folder, "me/model")
+    hub.repos["me/model"].assert_holds(folder / "final")
     assert (folder / "merged/model.safetensors").exists() and not (folder / "README.md").exists()
     assert "The objective was DPO" in (folder / "final/README.md").read_text()
     page = (folder / "report.html").read_text()
