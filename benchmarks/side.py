@@ -30,7 +30,7 @@ def load(side, work, folder, gpu, dtype="bfloat16", dropout=0.0):
 
     full, quantized = work.method == "full", work.method == "qlora"
     lora = {"r": 16, "lora_alpha": 32, "lora_dropout": dropout}
-    lora |= ADAPTED.get(os.path.basename(folder), {"target_modules": TARGETS})
+    lora |= ADAPTED.get(os.path.basename(folder).partition("-")[0], {"target_modules": TARGETS})
     if side.library == "unsloth":
         from unsloth import FastLanguageModel
 

@@ -20,6 +20,8 @@ _SMALL = {
     "num_key_value_heads": 2,
 }
 SHAPES = {
+    "hybrid-9b": {"model_type": "qwen3_5_text"},
+    "mixture-30b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128, "output_router_logits": True},
     "hybrid": _SMALL
     | {"model_type": "qwen3_5_text", "num_hidden_layers": 20, "intermediate_size": 2304, "num_attention_heads": 6}
     | {"linear_num_key_heads": 6, "linear_num_value_heads": 12},
@@ -112,6 +114,8 @@ GPU = {
     "full": Workload("llama-1b", "full", "alpaca", 16, 8, _gpu_peers(32, ["liger", "compile"]), neftune=5.0),
     "pretrain": Workload("pythia-160m", "full", "c4_2048", 8, 8, _gpu_peers(32, ["compile"])),
     "qlora-2048": Workload("llama-8b", "qlora", "c4_2048", 1, 4, [Side("unsloth"), *_CAPPED], timed=2),
+    "hybrid": Workload("hybrid-9b", "lora", "alpaca", 8, 4, _gpu_peers(8, ["liger"])[-2:], timed=2),
+    "mixture": Workload("mixture-30b", "qlora", "alpaca", 8, 4, [_RECIPE, Side("unsloth", 8)], timed=2),
 }
 
 

@@ -119,11 +119,10 @@ class PlannedTraining(Sharding):
         # Ranks may hold different data, and must still come to one plan.
         longest, mean, known = zip(*gather(self._example_sizes(dataset), ranks), strict=True)
         work = workload.describe_work(self, model, max(1, *longest))
-        compile = workload.chosen(self.args, "torch_compile")
-        if compile is None:
-            compile = compiling_repays(steps * work.examples * max(mean), model.num_parameters(), steps, work.gpu)
         budget = budget_bytes(flat.device, getattr(self.args, "max_memory_MB", None))
-        planner = Planner(flat, work, budget, self._request)
+        planner, compile = Planner(flat, work, budget, self._request), workload.chosen(self.args, "torch_compile")
+        if compile is None:
+            compile = compiling_repays(steps * work.examples * max(mean), planner.footprint.active, steps, work.gpu)
         saved = Plan(**self.saved_plan) if self.saved_plan and steps else None
         held = workload.state_held(self, planner.footprint)
         planner.settle(steps > 0, compile and steps > 0, saved, held, strict=all(known))

@@ -113,9 +113,10 @@ class Footprint:
         self.stack = size * max((weight.count for weight in stacks if weight.size < 1), default=0)
         chosen = max(getattr(c, "num_experts_per_tok", None) or getattr(c, "top_k_experts", None) or 1 for c in kinds)
         dense = sum(rows * columns for rows, columns in matrices)
-        #: The weights that a token meets in the layers, and how many times as many a micro-batch reads.
-        self.active = max(1, dense + chosen * sum(weight.count // weight.shape[0] for weight in stacks))
-        self.sparsity = max(1.0, (dense + sum(weight.count for weight in stacks)) / self.active)
+        idle = sum(weight.count - chosen * weight.count // weight.shape[0] for weight in stacks)
+        #: The weights that a token meets, and how many times as many a micro-batch reads.
+        self.active = dense + sum(weight.count for weight in stacks) - idle + self.vocabulary * self.width
+        self.sparsity = 1 + max(0, idle) / self.active
         mixed = [m.in_channels for layer in layers for m in layer.modules() if isinstance(m, nn.Conv1d)]
         self.scanning = _SCAN_VALUES * size * max(mixed, default=0)
         values = sum(map(sum, matrices)) + chosen * sum(sum(w.shape[1:]) for w in stacks) + _MIXER_VALUES * sum(mixed)
