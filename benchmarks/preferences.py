@@ -103,7 +103,7 @@ def by_place(completions, **_):
     return [float(number % ANSWERS) for number in range(len(completions))]
 
 
-def measure(side, task, rows, planned_steps):
+def measure(side, task, rows, planned_steps, folder):
     import torch
     from datasets import Dataset
     from transformers import TrainerCallback, set_seed
@@ -136,7 +136,7 @@ def measure(side, task, rows, planned_steps):
     if side.max_memory_MB:
         options["max_memory_MB"] = side.max_memory_MB
     set_seed(0)
-    model, tokenizer = load(side, task, SMOL_CHAT, gpu)
+    model, tokenizer = load(side, task, folder, gpu)
     args = getattr(library, f"{task.objective}Config")(
         output_dir="output",
         per_device_train_batch_size=side.batch or task.batch,
@@ -196,12 +196,15 @@ def serve():
     if side.library == "unsloth":
         os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
         import_module("unsloth")
-    print(json.dumps(measure(side, TASKS[job["task"]], job["rows"], job["planned_steps"])), file=results, flush=True)
+    found = measure(side, TASKS[job["task"]], job["rows"], job["planned_steps"], job["model"])
+    print(json.dumps(found), file=results, flush=True)
     os._exit(0)  # an orderly exit takes seconds
 
 
 def compare(name, args, tokenizer, scratch):
     """Print a workload's table, and hf_ext's ratio to the fastest peer."""
+    from speed import model_folder  # which imports transformers, and Unsloth must come before that
+
     task = TASKS[name]
     step = task.batch * task.accumulation // (ANSWERS if task.objective == "GRPO" else 1)
     rows = list(islice(rows_of(task.data, args.data, tokenizer), step * (1 + task.timed)))
@@ -217,7 +220,8 @@ def compare(name, args, tokenizer, scratch):
         if not any(re.search(p, str(side)) for p in args.sides) or (side.library == "unsloth" and not args.unsloth):
             continue
         python = shlex.split(args.unsloth) if side.library == "unsloth" else [sys.executable]
-        job = json.dumps({"side": asdict(side), "task": name, "rows": rows, "planned_steps": args.planned_steps})
+        job = {"side": asdict(side), "task": name, "rows": rows, "planned_steps": args.planned_steps}
+        job = json.dumps(job | {"model": model_folder(args.model, Path(scratch), tokenizer)})
         command = [*python, str(Path(__file__).resolve()), "--serve"]
         done = subprocess.run(command, input=job, cwd=scratch, text=True, capture_output=True)
         if done.returncode:
@@ -243,12 +247,14 @@ def main():
     parser.add_argument("--unsloth", help="the command that starts Python in Unsloth's environment")
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--sides", nargs="+", default=[""], help="only the sides whose name matches one of these")
+    parser.add_argument("--model", default=SMOL_CHAT, help="a model's name, or a shape that workloads.py lists")
     parser.add_argument("--all", action="store_true", help="also run the peers' other settings")
+    parser.add_argument("--tokenizer", default=SMOL_CHAT)
     parser.add_argument("--max_memory_MB", nargs="+", type=int, default=[], help="also run hf_ext in these budgets")
     parser.add_argument("--planned_steps", type=int, default=2000, help="the run's length, of which the start is timed")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    tokenizer = AutoTokenizer.from_pretrained(SMOL_CHAT)
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.only:
             compare(name, args, tokenizer, scratch)
