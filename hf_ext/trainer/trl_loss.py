@@ -130,7 +130,10 @@ class TRLLoss(PlannedTraining):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Trainer counts its batches to find the end of a step, so the whole step runs in the call for the last."""
         if not self._planner:
-            return super().training_step(model, inputs, num_items_in_batch)
+            counted = self._total_train_tokens or self.state.num_input_tokens_seen  # GRPO keeps only the second.
+            loss = super().training_step(model, inputs, num_items_in_batch)
+            self.tokens_trained += max(0, (self._total_train_tokens or self.state.num_input_tokens_seen) - counted)
+            return loss
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         self._begin_step(model)

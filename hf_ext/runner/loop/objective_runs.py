@@ -17,6 +17,7 @@ from hf_ext.data.whole_steps import trl_rows
 from hf_ext.runner.loop.scoring import evaluating
 from hf_ext.runner.loop.step_end import RunLoop
 from hf_ext.runner.loop.wiring import RunConfig
+from hf_ext.step.balance import own_coefficient
 from hf_ext.step.fast_step import ExampleLoss
 from hf_ext.system.attributes import replaced
 from hf_ext.system.errors import UserError
@@ -34,7 +35,7 @@ class _ObjectiveRun(RunLoop):
     def __init__(self, *, load: Callable, eval_dataset: Any, optimizer_cls_and_kwargs: Any, **kwargs: Any) -> None:
         model, args = load(), kwargs["args"]
         trained = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad]
-        args.router_aux_loss_coef = 0.0  # As in supervised runs: it would depend on how a step is cut.
+        args.router_aux_loss_coef = own_coefficient(model.config.get_text_config())  # as in supervised runs
         # TRL would load a whole model's reference by its name alone, without its commit or its added tokens.
         reference = (inspect.getmodule(self.upstream), "create_model_from_path", lambda *_, **__: load())
         try:
