@@ -47,21 +47,20 @@ class _Block(NamedTuple):
 class BlockAttention:
     def __init__(self, layout: Layout, device: torch.device, keep: bool) -> None:
         self.layout, self.device, self.keep = layout, device, keep
+        self.firsts = upload(
+            np.maximum.accumulate(np.where(layout.parents < 0, np.arange(len(layout.parents)), 0)), device
+        )
         # An operator's outputs have fixed shapes, so these wait here, under the address of that call's statistic.
         self.kept: dict[int, list[Tensor]] = {}
         self.tables: dict[tuple[int, int, torch.dtype], list[_Block]] = {}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+        out, peaks = q.new_empty(*q.shape[:2], v.shape[-1]), self._likely_peaks(q, k, scoring)
         k, v = k.transpose(0, 1), v.transpose(0, 1)
-        out, peaks = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[1], q.shape[0], dtype=torch.float32)
         state = torch.randint(2**62, (2,)) if scoring.dropout else torch.zeros(2, dtype=torch.int64)
         noise, kept = self._generator(state, scoring), []
         for block in self._blocks(scoring, q.dtype):
             queries, keys, peak = block.grouped(q, len(k)), block.keys_of(k), peaks[:, block.queries, None]
-            if q.dtype != torch.float32 and not scoring.softcap:
-                # A 16-bit matmul rounds its result, and a score of 500 would be off by 1. With the row's peak
-                # taken off inside the matmul, the scores that matter are rounded near zero.
-                peak.copy_(_scores(queries, keys, block, peak, scoring)[0].amax(-1).view_as(peak))
             scores = _scores(queries, keys, block, peak, scoring)[0]
             weights = scores.softmax(-1).to(q.dtype)
             if scoring.sinks:
@@ -104,6 +103,21 @@ class BlockAttention:
             block.place(grad_q, grad_scores @ keys)
         grad_k, grad_v = (t.transpose(0, 1).to(q.dtype).contiguous() for t in (grad_k.mul_(scoring.scale), grad_v))
         return grad_q.mul_(scoring.scale), grad_k, grad_v
+
+    def _likely_peaks(self, q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
+        """[heads, tokens]: about each query's highest score, to be taken off inside the matmul.
+
+        A 16-bit matmul rounds its result, so a score of 500 would be off by 1. The higher of the scores of a token's own
+        key and of its example's first brings those that matter as near to zero as the true peak does.
+        """
+        if q.dtype == torch.float32 or scoring.softcap:
+            return q.new_zeros(q.shape[1], len(q), dtype=torch.float32)
+        grouped, keys = (
+            q.unflatten(1, (k.shape[1], -1)),
+            [k] if scoring.window or scoring.chunk else [k, k[self.firsts]],
+        )
+        scores = torch.stack([torch.linalg.vecdot(grouped, each[:, :, None]) for each in keys]).amax(0)
+        return (scores * scoring.scale).flatten(1).t().float().contiguous()
 
     def _generator(self, state: Tensor, scoring: Scoring) -> torch.Generator | None:
         return torch.Generator(self.device).manual_seed(int(state[0])) if scoring.dropout else None
