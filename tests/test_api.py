@@ -25,7 +25,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers import TrainerCallback
 
 import hf_ext
-from hf_ext.data.read.written import without_written
+from hf_ext.data.read.local import without_written
 from hf_ext.runner.loop.step_end import RunTrainer
 from tests.hub import hub
 from tests.notebook import sweep_in_a_kernel

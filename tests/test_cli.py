@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hf_ext.cli import main
-from hf_ext.system.bundled import RECIPES
+from hf_ext.recipe.catalog import RECIPES
 from tests.commands.runs import learned
 from tests.hub import hub
 from tests.runner.forked import read

@@ -14,10 +14,9 @@ from markdown_it import MarkdownIt
 from transformers import DataCollatorForLanguageModeling, TrainingArguments
 
 from hf_ext.cli import main, parse
-from hf_ext.recipe.catalog import bundled_path
+from hf_ext.recipe.catalog import RECIPES, bundled_path
 from hf_ext.recipe.load import load_recipe
 from hf_ext.recipe.upstream import all_keys
-from hf_ext.system.bundled import RECIPES
 from tests.commands.runs import train
 from tests.export.stand_ins import install
 from tests.hub import hub

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, TrainerCallback
 from hf_ext.callbacks.caller import adapter_of, is_trial, tokenizer_of
 from hf_ext.engines.tensors import unwrap
 from hf_ext.export.adapter import has_adapter_layers
+from hf_ext.export.base_files import Origin
 from hf_ext.export.final import export_model
-from hf_ext.export.origin import Origin
 from hf_ext.export.parcel import LOG, STAGED, pack
 from hf_ext.export.push import retry_advice
 from hf_ext.export.repo import Repo, check_hub

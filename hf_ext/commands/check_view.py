@@ -10,9 +10,9 @@ from rich.text import Text
 
 from hf_ext.commands.findings import Findings, Memory, Schedule
 from hf_ext.commands.terminal import plain_console
+from hf_ext.recipe.catalog import RECIPES
 from hf_ext.recipe.objectives import Objective, objective_named
 from hf_ext.report.excerpts import Span, shorten
-from hf_ext.system.bundled import RECIPES
 from hf_ext.system.console import printable
 
 LABEL_WIDTH = 10

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from hf_ext.commands.findings import Memory
-from hf_ext.engines.config_file import read_object
+from hf_ext.engines.configs import read_deepspeed, read_object, stated_precision
 from hf_ext.engines.settings import machine_settings, settle_settings
-from hf_ext.engines.zero import read_deepspeed, stated_precision
 from hf_ext.model.precision import NAMES, native_dtypes
 from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.inputs import in_even_batches

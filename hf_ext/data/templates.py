@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.data.spans import Renderer
-from hf_ext.model.tokens import add_tokens
+from hf_ext.model.vocabulary import add_tokens
 from hf_ext.recipe.catalog import trl_templates
 from hf_ext.system.errors import UserError
 

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hf_ext.engines.configs import deepspeed_file
 from hf_ext.engines.relaunch import refuse_lone_ranks
-from hf_ext.engines.zero import deepspeed_file
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import is_launched, own_rank, rank_count
-from hf_ext.system.network import LONGEST_PREPARATION, meeting_store, name_gloo_interface
-from hf_ext.system.ranks import end_group, gather
+from hf_ext.system.ranks import LONGEST_PREPARATION, end_group, gather, meeting_store, name_gloo_interface
 
 _groups = itertools.count()  # A script may train twice, and its second group must not find the keys of the first.
 

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from hf_ext.engines.configs import allow_fsdp_on_cpu, read_deepspeed, reconcile, set_up_fsdp, stated_precision
 from hf_ext.engines.devices import find_device, join_ranks
-from hf_ext.engines.fsdp import allow_fsdp_on_cpu, set_up_fsdp
-from hf_ext.engines.zero import read_deepspeed, reconcile, stated_precision
 from hf_ext.model.precision import choose_precision
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import import_bitsandbytes_offline

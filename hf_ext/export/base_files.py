@@ -8,22 +8,67 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save, get_relative_import_files
 
-from hf_ext.export.origin import Origin
-from hf_ext.export.public import names_local_file
-from hf_ext.outputs.model_files import PROCESSOR_FILES
-from hf_ext.outputs.owned import read_json
+from hf_ext.export.public import names_local_file, public_prompting
+from hf_ext.model.pretrained import base_folder, load_config
+from hf_ext.outputs.folder import RunRecord
+from hf_ext.outputs.owned import PROCESSOR_FILES, read_json
+from hf_ext.recipe.fields import ModelArguments
 
 Json = dict[str, Any]
 
 # How a model was loaded and trained, and by what: no change in these is one of the model's.
 _INCIDENTAL = ("dtype", "use_cache", "transformers_version", "_from_model_config", "compile_config")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The files that a model came with, in local folders or the Hub's cache, and how it was prompted."""
+
+    model: Path | None
+    tokenizers: list[Path]  # those that the tokenizer may stem from, the earliest first
+    token_ids: dict[str, Any] = field(default_factory=dict)  # the config's, before Trainer aligns them
+    prompting: dict[str, Any] = field(default_factory=dict)  # as it may leave this machine
+    weights: Path | None = None  # `model`, if what the class does not load from there belongs to the result
+
+
+def origin_of_run(model: ModelArguments, settings: dict[str, Any], record: RunRecord) -> Origin:
+    """A loaded model knows neither its commit nor its cache, and a run does."""
+    prompting = public_prompting(settings, record)
+    own, named = base_folder(model).absolute(), model.tokenizer_name_or_path
+    weights = None if model.from_scratch else own
+    if named and named != model.model_name_or_path:
+        # A merge can do without these files, so it does not depend on their still being there.
+        return Origin(own, list(filter(None, [_at_hand(named, cache_dir=model.cache_dir)])), {}, prompting, weights)
+    text = vars(load_config(model).get_text_config())
+    ids = {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in text}
+    return Origin(own, [own], ids, prompting, weights)
+
+
+def completed(origin: Origin | None, model: Any, tokenizer: Any) -> Origin:
+    """With what the objects' own names lead to on this machine, which is all that is known of a script's model."""
+    origin = origin or Origin(_at_hand(getattr(model, "name_or_path", None)), [])
+    last = _at_hand(getattr(tokenizer, "name_or_path", None))
+    return replace(origin, tokenizers=list(dict.fromkeys([*origin.tokenizers, *filter(None, [last])])))
+
+
+def _at_hand(name: str | None, **source: Any) -> Path | None:
+    if not name or Path(name).is_dir():
+        return Path(name).absolute() if name else None
+    try:
+        found = [try_to_load_from_cache(name, file, **source) for file in ("config.json", "tokenizer_config.json")]
+    except HFValidationError:
+        return None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
 
 def write_config(model: Any, origin: Origin, folder: Path, dtype: torch.dtype, tied: bool, eos: int | None) -> None:

@@ -1,4 +1,4 @@
-"""The model card: the base, the data, the results and the recipe."""
+"""The model card: the base, an example that asks the model as training did, the data, the results and the recipe."""
 
 import json
 import re
@@ -8,10 +8,10 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from hf_ext.data.prompting import Prompting
-from hf_ext.export import usage
 from hf_ext.export.public import LOCAL, entries, hub_id, is_local, public_prompting, public_settings, source_names
+from hf_ext.model.classes import auto_name
 from hf_ext.outputs.folder import OutputFolder
-from hf_ext.outputs.owned import may_write_signed, write_signed
+from hf_ext.outputs.owned import may_write_signed, read_json, write_signed
 from hf_ext.recipe.objectives import objective_named
 
 RESULTS = {
@@ -35,6 +35,41 @@ WITHHELD = "Add what training took from environment variables, which this exampl
 HIDDEN = "Local paths are left out, and environment variables appear by name."
 # These say where things went, and nothing of the model.
 _UNSHOWN = ("hub_", "wandb_", "trackio_", "run_name", "project", "cache_dir")
+WHOLE = """\
+from transformers import {loader}, AutoTokenizer
+
+path = {path!r}
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = {loader}.from_pretrained(path)"""
+ADAPTER = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer, GenerationConfig
+
+path = {path!r}
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoPeftModelForCausalLM.from_pretrained(path)
+model.base_model.model.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens"""
+ON_OWN_BASE = """\
+from peft import PeftModel
+from transformers import {loader}, AutoTokenizer, GenerationConfig
+
+path = {path!r}
+tokenizer = AutoTokenizer.from_pretrained(path)
+base = {loader}.from_pretrained("path/to/the/base")
+if len(tokenizer) > base.get_input_embeddings().weight.shape[0]:
+    base.resize_token_embeddings(len(tokenizer))
+base.generation_config = GenerationConfig.from_pretrained(path)  # the trained stop tokens
+model = PeftModel.from_pretrained(base, path)"""
+_ASK = """\
+messages = [
+{messages}
+]
+inputs = tokenizer.apply_chat_template(
+    messages, add_generation_prompt=True, return_tensors="pt", return_dict=True{more}
+)
+output = model.generate(**inputs, max_new_tokens=256, do_sample=False)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+_SLOT = "zq7c1e9ff"  # text that no template holds
 
 
 def write_card(output_dir: str | Path) -> None:
@@ -62,12 +97,12 @@ def card_text(run: OutputFolder, merged: bool, repo: str | None = None) -> str:
         pipeline_tag="text-generation",
         tags=["hf_ext", *([] if method == "full" else [method]), *([settings["objective"]] if objective.keys else [])],
     )
-    loading = usage.ON_OWN_BASE if own_base and repo else usage.ADAPTER if adapter else usage.WHOLE
-    example = [loading.format(path=repo or ".", loader=usage.loader(run.merged if merged else run.final))]
+    loading = ON_OWN_BASE if own_base and repo else ADAPTER if adapter else WHOLE
+    example = [loading.format(path=repo or ".", loader=loader(run.merged if merged else run.final))]
     prompting = public_prompting(settings, record)
     withheld = [f"`{key}` (`{names}`)" for key, names in prompting.pop("withheld", {}).items()]
     if record.data.get("template"):
-        example.append(usage.asking(Prompting(**prompting)))
+        example.append(asking(Prompting(**prompting)))
     names = source_names(settings, record)
     sources = [
         f"| {_text(names[source['name']])} | {source['examples']:,} | {source['eval_examples']:,} |"
@@ -117,3 +152,24 @@ def _summary(settings: dict[str, Any], base: str, merge_base: str | None) -> str
 def _text(value: str) -> str:
     """One line that Markdown shows as it is."""
     return re.sub(r"([\\`*_\[\]<>|&#$~])", r"\\\1", " ".join(value.split()))
+
+
+def loader(folder: Path) -> str:
+    """The class of transformers that loads the model in `folder`, or the base of the adapter there."""
+    named = (read_json(folder / "adapter_config.json").get("auto_mapping") or {}).get("base_model_class")
+    return named or auto_name(read_json(folder / "config.json"))
+
+
+def asking(prompting: Prompting) -> str:
+    """Users' text goes in as `repr`, which is one line and one literal: it can neither run nor end the code block."""
+    names = prompting.fields or ["question"]
+    slots = {name: f"{_SLOT}{number}{_SLOT}" for number, name in enumerate(names)}
+    request = prompting.request(slots if prompting.fields else slots["question"])
+
+    def code(text: str) -> str:
+        pieces = enumerate(text.split(_SLOT))
+        return " + ".join(f"row[{names[int(piece)]!r}]" if n % 2 else repr(piece) for n, piece in pieces if piece)
+
+    messages = [f"    {{'role': {each['role']!r}, 'content': {code(each['content'])}}}," for each in request.messages]
+    more = f", **{request.template_kwargs!r}" if request.template_kwargs else ""
+    return f"row = {dict.fromkeys(names, '...')!r}\n" + _ASK.format(messages="\n".join(messages), more=more)

@@ -12,8 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_ext.engines.tensors import unwrap, whole_tensor
 from hf_ext.export.adapter import find_adapter
-from hf_ext.export.base_files import copy_processor, new_stops, write_config, write_generation_config
-from hf_ext.export.origin import Origin, completed
+from hf_ext.export.base_files import Origin, completed, copy_processor, new_stops, write_config, write_generation_config
 from hf_ext.export.tokenizer_files import write_tokenizer
 from hf_ext.export.weights import is_tied, stored_tensors, write_weights
 from hf_ext.model.vocabulary import stop_on

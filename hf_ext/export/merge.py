@@ -13,10 +13,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from hf_ext.answers.held_out import held_out_rows
+from hf_ext.export.base_files import Origin, origin_of_run
 from hf_ext.export.card import write_card
 from hf_ext.export.final import describe_model
 from hf_ext.export.merge_check import MergeCheck, sample_answers
-from hf_ext.export.origin import Origin, origin_of_run
 from hf_ext.export.weights import stored_tensors, write_weights
 from hf_ext.model.pretrained import load_config
 from hf_ext.model.quantize import EXPANDED, stored_as

@@ -12,7 +12,7 @@ from hf_ext.export.base_files import code_files
 from hf_ext.export.card import HIDDEN
 from hf_ext.export.public import names_local_file
 from hf_ext.outputs import owned
-from hf_ext.outputs.model_files import MODEL_FILES, holds_weights, model_files
+from hf_ext.outputs.owned import MODEL_FILES, holds_weights, model_files
 from hf_ext.system.errors import UserError
 
 STAGED = "hub_upload"  # HubPushCallback's copy of the model

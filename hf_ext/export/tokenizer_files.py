@@ -7,8 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_ext.export.base_files import Json, copy_code, copy_files, write_settings
-from hf_ext.outputs.model_files import TOKENIZER_FILES
-from hf_ext.outputs.owned import read_json
+from hf_ext.outputs.owned import TOKENIZER_FILES, read_json
 
 CONFIG = "tokenizer_config.json"
 _SETTINGS = (

@@ -16,7 +16,7 @@ from hf_ext.model.classes import CAUSAL, auto_name
 from hf_ext.model.pretrained import adapter_files, fetch
 from hf_ext.model.quantize import import_bitsandbytes_offline, keep_bias_in_fp32
 from hf_ext.model.quantized_experts import adapting_quantized_experts
-from hf_ext.model.sharded_peft import token_rows_at_hand
+from hf_ext.model.sharded import token_rows_at_hand
 from hf_ext.model.targets import check_names, choose_targets, matches, saved_targets
 from hf_ext.model.vocabulary import token_tables, without_spare_copies
 from hf_ext.recipe.fields import ModelArguments

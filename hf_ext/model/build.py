@@ -31,8 +31,13 @@ from hf_ext.model.quantize import (
     quantizes_experts,
     stored_as,
 )
-from hf_ext.model.sharded_peft import gather_what_layers_read, shard_token_rows
-from hf_ext.model.split_base import FSDP_SPLITS_INTEGERS, hand_to_zero3, splitting
+from hf_ext.model.sharded import (
+    FSDP_SPLITS_INTEGERS,
+    gather_what_layers_read,
+    hand_to_zero3,
+    shard_token_rows,
+    splitting,
+)
 from hf_ext.model.vocabulary import extend_vocabulary, stop_on, untrained_tokens
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.console import say

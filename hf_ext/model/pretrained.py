@@ -21,7 +21,7 @@ from hf_ext.model.classes import auto_class, continues_text
 from hf_ext.model.download import ADAPTER_WEIGHTS, WEIGHTS, download, weights_in
 from hf_ext.model.quantize import EXPANDED, quantizable_layers, stored_as
 from hf_ext.model.quantized_experts import quantizing_experts
-from hf_ext.model.tokens import add_tokens
+from hf_ext.model.vocabulary import add_tokens
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.system.errors import RunError, UserError, is_disk_full
 from hf_ext.system.retry import describe, is_transient, response_of, with_retries

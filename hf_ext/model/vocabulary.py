@@ -1,4 +1,4 @@
-"""Embedding rows for new tokens, rows that pretraining never reached, and the tokens that stop generation."""
+"""New tokens and their embedding rows, rows that pretraining never reached, and the tokens that stop generation."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,10 +6,30 @@ from typing import Any
 import torch
 from peft.utils.integrations import gather_params_ctx
 
+from hf_ext.system.errors import UserError
+
 ROWS_AT_ONCE = 4096
 # As shares of the typical distance between a row and the mean of all rows.
 ZERO_NORM = 0.01
 DUPLICATE_DISTANCE = 0.1  # SmolLM2-135M has <|im_end|> at 0.02 before instruction tuning, and at 0.2 after
+
+
+def add_tokens(tokenizer: Any, tokens: Sequence[str], key: str, special: bool = False) -> None:
+    """Add those that the recipe's `key` asks for, and refuse one that would not decode as it is written.
+
+    A decoder takes some characters for its own code: a byte-level one reads "ø" as a byte, and SentencePiece's "▁" as
+    a space. Most tokenizer classes build their decoder anew when they are loaded, so mending it would not last.
+    """
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens(list(tokens), special_tokens=special)
+    for token in (token for token in tokens if token and token not in known):
+        # Twice, since a decoder may strip the first token's space.
+        ids = [tokenizer.convert_tokens_to_ids(token)] * 2
+        if not tokenizer.decode(ids, clean_up_tokenization_spaces=False).endswith(token):
+            raise UserError(
+                f'{key}: this tokenizer would decode a token "{token}" as "{tokenizer.decode(ids[:1])}". Spell the '
+                "token in plain ASCII, or leave it out: text needs no token of its own to be learned."
+            )
 
 
 def token_tables(model: Any) -> list[torch.nn.Module]:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.outputs import owned
-from hf_ext.outputs.model_files import MODEL_FILES
-from hf_ext.outputs.owned import read_json
+from hf_ext.outputs.owned import MODEL_FILES, read_json
 from hf_ext.system.atomic import flush, write_text
 
 STAGING = ".saving"

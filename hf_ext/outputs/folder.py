@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import Checkpoint, commit_staged, list_checkpoints
-from hf_ext.outputs.model_files import MODEL_FILES
+from hf_ext.outputs.owned import MODEL_FILES
 from hf_ext.outputs.stored_rows import stored_name
 from hf_ext.system.atomic import write_text
 from hf_ext.system.errors import UserError

@@ -10,8 +10,7 @@ from typing import Any
 
 from hf_ext.outputs.checkpoints import MANIFEST, TRAINER_FILES
 from hf_ext.outputs.folder import OutputFolder, data_paths
-from hf_ext.outputs.model_files import MODEL_FILES, model_files
-from hf_ext.outputs.owned import LISTING
+from hf_ext.outputs.owned import LISTING, MODEL_FILES, model_files
 from hf_ext.system.atomic import atomic
 from hf_ext.system.errors import UserError, is_disk_full
 

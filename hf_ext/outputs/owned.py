@@ -12,13 +12,13 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from hf_ext.outputs.model_files import MODEL_FILES, holds_weights
 from hf_ext.system.atomic import atomic, drafted, flush, write_text
 from hf_ext.system.console import say
 
@@ -30,6 +30,24 @@ _UNSIGNED_PAGE = re.compile(rb"\s*<!doctype html>.{0,2000}? \xc2\xb7 hf_ext</tit
 
 
 # ---- Pages and cards ----
+GGUF = "gguf"  # the folder of a run that `hf-ext export` writes
+WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("adapter_model.safetensors", "adapter_config.json"),
+)
+# What is copied from a base. Known by name, since a base's folder may hold any other file of the user's.
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenizer.model", "tokenizer.model.v[0-9]"),
+    *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+# A folder that has no listing of its files is known by these names.
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "prompting.json", "README.md"),
+    *(*WEIGHT_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES),
+)
 
 
 def write_signed(path: Path, text: str, what: str) -> None:
@@ -207,3 +225,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _set_back(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.old")
+
+
+# ---- A model's own files ----
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that make up a model, and nothing else that may lie beside them."""
+    patterns = [*MODEL_FILES, "*.model", "*.spm", "*.tiktoken"]
+    if any('"auto_map"' in path.read_text(encoding="utf-8") for path in folder.glob("*config.json")):
+        patterns.append("*.py")  # A model or tokenizer that brings its own code.
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith(".")})
+
+
+def holds_weights(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in WEIGHT_FILES)

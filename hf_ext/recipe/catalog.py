@@ -1,13 +1,18 @@
-"""The recipes and chat templates that go by name. Imports nothing heavy, so that `hf-ext recipes` answers at once."""
+"""The bundled recipes, DeepSpeed files and chat templates. No heavy import, so `hf-ext recipes` answers at once."""
 
 import difflib
 import json
 from importlib.util import find_spec
 from pathlib import Path
 
-from hf_ext.system.bundled import RECIPES
 from hf_ext.system.errors import UserError
 
+# They lie inside an installed package, or beside it in a checkout.
+_PACKAGE = Path(__file__).resolve().parents[1]
+_ROOT = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent
+
+RECIPES = _ROOT / "recipes"
+DS_CONFIGS = _ROOT / "ds_configs"
 SCHEMA = RECIPES / "recipe.schema.json"
 
 

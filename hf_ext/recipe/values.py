@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_ext.recipe.catalog import trl_templates
+from hf_ext.recipe.catalog import DS_CONFIGS, RECIPES, trl_templates
 from hf_ext.recipe.fields import Source
 from hf_ext.recipe.keys import Key, did_you_mean, from_text, keys_of, shown
-from hf_ext.system.bundled import DS_CONFIGS, RECIPES
 from hf_ext.system.errors import UserError
 
 SOURCE_KEYS = keys_of(Source)

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.trainer_pt_utils import get_model_param_count
 
 from hf_ext.answers.exam import scorer_name
-from hf_ext.export.usage import loader
+from hf_ext.export.card import loader
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe.fields import Recipe

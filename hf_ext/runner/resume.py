@@ -145,8 +145,7 @@ def plan_unless(plan: dict[str, Any] | None, changed: list[str]) -> dict[str, An
 
 
 def _engine_settings(key: str, value: Any) -> dict[str, Any]:
-    from hf_ext.engines.config_file import read_object
-    from hf_ext.engines.zero import lasting_settings
+    from hf_ext.engines.configs import lasting_settings, read_object
 
     return lasting_settings(value) if key == "deepspeed" else read_object(key, value)
 

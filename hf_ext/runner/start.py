@@ -16,8 +16,8 @@ from hf_ext.answers.exam import load_scorer
 from hf_ext.callbacks import HubPushCallback, MinLRCallback, NEFTuneCallback, SavePeftModelCallback
 from hf_ext.engines.devices import describe_devices, engine_name, join_ranks
 from hf_ext.engines.settings import optimizer_override, settle_settings
+from hf_ext.export.base_files import origin_of_run
 from hf_ext.export.merge import require_mergeable
-from hf_ext.export.origin import origin_of_run
 from hf_ext.export.repo import check_hub
 from hf_ext.model.build import load_model
 from hf_ext.model.identity import at_commits, local_weights

@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import list_checkpoints
 from hf_ext.outputs.folder import OutputFolder, data_paths
-from hf_ext.outputs.model_files import GGUF
+from hf_ext.outputs.owned import GGUF
 from hf_ext.recipe.fields import Recipe
 from hf_ext.system.errors import UserError
 

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from hf_ext.data.prepare import PreparedData
+from hf_ext.export.base_files import origin_of_run
 from hf_ext.export.final import export_final
-from hf_ext.export.origin import origin_of_run
 from hf_ext.outputs import owned
 from hf_ext.runner.loop.divergence import check_weights, diverged
 from hf_ext.runner.loop.step_end import RunLoop

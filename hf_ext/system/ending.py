@@ -27,7 +27,7 @@ class Ending:
         self._over = threading.Event()
 
     def listen(self) -> None:
-        from hf_ext.system.network import meeting_store
+        from hf_ext.system.ranks import meeting_store
 
         self._store = meeting_store().clone()  # A connection serves one call at a time, and others may block on theirs.
         threading.Thread(target=self._watch, name="follow-ranks", daemon=True).start()

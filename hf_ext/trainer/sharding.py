@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
+from hf_ext.engines.configs import limit_gathered
 from hf_ext.engines.tensors import saved_tensors
-from hf_ext.engines.zero import limit_gathered
-from hf_ext.model.split_base import FSDP_SPLITS_INTEGERS, let_go_of_weights, quantized_layers, visible_to_fsdp
+from hf_ext.model.sharded import FSDP_SPLITS_INTEGERS, let_go_of_weights, quantized_layers, visible_to_fsdp
 from hf_ext.system.attributes import replaced
 
 

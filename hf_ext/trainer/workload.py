@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
-from hf_ext.engines.zero import GATHERED_LAYERS
+from hf_ext.engines.configs import GATHERED_LAYERS
 from hf_ext.step.hooks import is_from_libraries
 from hf_ext.step.memory.footprint import Footprint, Workload
 from hf_ext.step.memory.state import Engine, Optimizer

@@ -16,8 +16,8 @@ import hf_ext.runner.inputs
 import hf_ext.runner.start
 import hf_ext.runner.train
 from hf_ext.callbacks import MinLRCallback, NEFTuneCallback, SavePeftModelCallback
+from hf_ext.engines.configs import allow_fsdp_on_cpu
 from hf_ext.engines.devices import join_ranks
-from hf_ext.engines.fsdp import allow_fsdp_on_cpu
 from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.run import main
 from tests.runner.forked import flags

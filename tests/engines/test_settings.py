@@ -7,9 +7,9 @@ import transformers
 
 import hf_ext
 from hf_ext.engines import deepspeed_file
+from hf_ext.engines.configs import limit_gathered
 from hf_ext.engines.relaunch import relaunch_if_needed
 from hf_ext.engines.settings import examples_per_step, machine_settings, optimizer_override, settle_settings
-from hf_ext.engines.zero import limit_gathered
 from hf_ext.recipe.load import load_recipe
 from hf_ext.runner import start
 from hf_ext.system.errors import UserError

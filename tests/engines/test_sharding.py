@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 import hf_ext
 import hf_ext.model.build
 import hf_ext.runner.train
-from hf_ext.engines.fsdp import allow_fsdp_on_cpu
+from hf_ext.engines.configs import allow_fsdp_on_cpu
 from hf_ext.outputs.checkpoints import Checkpoint
 from hf_ext.step.head import head_scores
 from tests.engines.held import (

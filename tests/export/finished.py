@@ -8,9 +8,9 @@ import torch
 from transformers import TrainingArguments
 
 from hf_ext.data.prepare import prepare_data
+from hf_ext.export.base_files import origin_of_run
 from hf_ext.export.card import write_card
 from hf_ext.export.final import export_final
-from hf_ext.export.origin import origin_of_run
 from hf_ext.model.build import load_model
 from hf_ext.model.pretrained import load_tokenizer
 from hf_ext.outputs.folder import OutputFolder, RunRecord

@@ -16,7 +16,7 @@ from hf_ext.export.final import export_model
 from hf_ext.export.merge import merge
 from hf_ext.model.build import load_model
 from hf_ext.model.pretrained import load_tokenizer
-from hf_ext.outputs.model_files import model_files
+from hf_ext.outputs.owned import model_files
 from hf_ext.outputs.trained import load_trained
 from hf_ext.recipe.fields import ModelArguments
 from hf_ext.runner.announce import say_result

@@ -134,7 +134,7 @@ def test_an_export_does_not_pass_for_the_next_models(run, trained, tools, key):
 
 def test_a_server_ends_when_the_command_is_killed(tools):
     script = (
-        "import os; from hf_ext.export.programs import *; from hf_ext.system.network import *; port = free_port()\n"
+        "import os; from hf_ext.export.gguf import *; from hf_ext.system.ranks import *; port = free_port()\n"
         "env = os.environ | {'OLLAMA_HOST': f'127.0.0.1:{port}'}\n"
         "with serving('ollama', 'serve', port=port, ready='/', env=env): print(flush=True); input()"
     )

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from hf_ext.cli import main
 from hf_ext.model import identity
 from hf_ext.outputs.trained import load_trained
+from hf_ext.recipe.catalog import DS_CONFIGS
 from hf_ext.recipe.fields import ModelArguments
-from hf_ext.system.bundled import DS_CONFIGS
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, read, run, snapshot, weights
 

@@ -11,7 +11,7 @@ from peft import LoraConfig
 
 import hf_ext
 from hf_ext.engines import deepspeed_file
-from hf_ext.engines.fsdp import allow_fsdp_on_cpu
+from hf_ext.engines.configs import allow_fsdp_on_cpu
 from tests.engines.jobs import engine_of
 from tests.parity import Gradients, assert_same_steps, settings
 from tests.tiny import WORDS, tiny_tokenizer

@@ -12,10 +12,9 @@ from typing import IO
 from hf_ext.data.read.choice import FORMATS, Choice, shown_name
 from hf_ext.data.read.formats import DOCUMENTS, kind_of, read_rows
 from hf_ext.data.read.hub_dataset import HubRepo
-from hf_ext.data.read.local import LocalFile, files_in, matches
+from hf_ext.data.read.local import LocalFile, files_in, matches, without_written
 from hf_ext.data.read.row import OpenFile, Row
 from hf_ext.data.read.table import IsHeader
-from hf_ext.data.read.written import without_written
 from hf_ext.recipe.fields import Source
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError

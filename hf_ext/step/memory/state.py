@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import accumulate
 
-from hf_ext.model.split_base import FSDP_SPLITS_INTEGERS
+from hf_ext.model.sharded import FSDP_SPLITS_INTEGERS
 from hf_ext.step.memory.weight_sizes import Weight
 
 # Values that an optimizer keeps for each weight, by the first word found in its name. Adam's kind keeps two.

@@ -1,15 +1,18 @@
-"""DeepSpeed's configuration: the bundled files, and a user's own held against the recipe."""
+"""DeepSpeed's and FSDP2's own configurations: the bundled files, and a user's held against the recipe."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from accelerate import DistributedType, PartialState
 from torch import nn
 
-from hf_ext.engines.config_file import read_object
-from hf_ext.system.bundled import DS_CONFIGS
+from hf_ext.recipe.catalog import DS_CONFIGS
+from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
+from hf_ext.system.launcher import is_launched
 
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
 # Prefetching runs ahead up to the first. The second keeps a checkpointed layer from its replay to its backward pass.
@@ -19,6 +22,18 @@ _SCHEDULES = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine",),
 }
+# What Trainer reads for FSDP2. It passes over any other key in silence.
+FSDP_KEYS = (
+    "activation_checkpointing",
+    "auto_wrap_policy",
+    "cpu_offload",
+    "cpu_ram_efficient_loading",
+    "min_num_params",
+    "reshard_after_forward",
+    "state_dict_type",
+    "transformer_layer_cls_to_wrap",
+    "version",
+)
 
 
 def deepspeed_file(name: str) -> str:
@@ -138,3 +153,40 @@ def _conflicts(config: Mapping[str, Any], training: Mapping[str, Any], processes
                 f"{its_key} is {json.dumps(its_value)}, but the recipe's {our_key} is {json.dumps(our_value)}. "
                 'Set it to "auto".'
             )
+
+
+def set_up_fsdp(settings: dict[str, Any]) -> None:
+    """Check `fsdp_config`, and take FSDP out of `settings` if there is no launcher."""
+    given = read_object("fsdp_config", settings.pop("fsdp_config", None) or {})
+    config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
+    if unknown := sorted(set(config) - set(FSDP_KEYS)):
+        raise UserError(f'fsdp_config: FSDP2 has no setting "{unknown[0]}". It has: {", ".join(FSDP_KEYS)}.')
+    if str(config.get("version", 2)) != "2":
+        raise UserError('fsdp_config: recipes run on FSDP2. Remove "version".')
+    # Accelerate's own checkpointing draws new dropout masks for the backward pass, so the model's is used.
+    if str(config.pop("activation_checkpointing", False)).lower() == "true":
+        settings["activation_checkpointing"] = True
+    if is_launched():
+        settings["fsdp_config"] = config
+    else:
+        del settings["fsdp"]
+        say("FSDP needs a launcher, so one process trains without it. To use it: torchrun -m hf_ext.run")
+
+
+def allow_fsdp_on_cpu(settings: dict[str, Any]) -> None:
+    """FSDP2 runs on gloo, but Accelerate silently uses DDP unless it believes that the ranks have accelerators."""
+    PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
+    settings["accelerator_config"] = {"use_configured_state": True}
+
+
+def read_object(key: str, value: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A private copy of `value`, or of the JSON object in the file that it names."""
+    if not isinstance(value, str):
+        return copy.deepcopy(dict(value))
+    try:
+        config = json.loads(Path(value).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f'{key} "{value}" cannot be read as JSON: {error}.') from error
+    if not isinstance(config, dict):
+        raise UserError(f'{key} "{value}" must hold one JSON object.')
+    return config
