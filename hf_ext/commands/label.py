@@ -4,7 +4,6 @@ import json
 import math
 import os
 import sys
-from collections import Counter
 from contextlib import suppress
 from dataclasses import astuple
 from itertools import count
@@ -39,7 +38,7 @@ def label(run: OutputFolder, dataset: str, output: Path, max_new_tokens: int) ->
     bound_kernel_caches()
     prompter = Prompter(run, saved_tokenizer(run.final, arguments))
     rows = _read(source, prompter, arguments.cache_dir)
-    table = [_as_headed(row.values) for row in rows]
+    table = [dict(row.values) for row in rows]
     table_bytes(table, suffix)  # Rows that the format cannot hold are refused before the work.
     journal = output.with_name(f".{output.name}.answers")
     answers, errors = _answers(run, rows, prompter, max_new_tokens, journal)
@@ -98,12 +97,6 @@ def _read(source: Source, prompter: Prompter, cache_dir: str | None) -> list[Row
     for note in notes:
         say(note)
     return rows
-
-
-def _as_headed(row: dict[str, Any]) -> dict[str, Any]:
-    """Where a header repeats a name, the reader has added spaces to all. Only the repeated ones need them."""
-    counts = Counter(name.rstrip() for name in row)
-    return {name if len(counts) == len(row) or counts[name.rstrip()] > 1 else name.rstrip(): row[name] for name in row}
 
 
 def _answers(

@@ -190,13 +190,11 @@ def _essentials(config: Any) -> Json:
 
 
 def _without_paths(settings: Json) -> Json:
-    def is_path(key: str, value: str) -> bool:
-        return key.lstrip("_") == "name_or_path" or names_local_file(key, value)
 
     return {
         key: _without_paths(value) if isinstance(value, dict) else value
         for key, value in settings.items()
-        if not (isinstance(value, str) and is_path(key, value))
+        if not (isinstance(value, str) and (key.lstrip("_") == "name_or_path" or names_local_file(key, value)))
     }
 
 

@@ -36,16 +36,14 @@ def export_model(model: Any, tokenizer: Any, folder: Path, *, writes: bool, orig
     """Gather the adapter, or else the whole model, on every rank, and write it on those where `writes` is true."""
     model = unwrap(model)
     adapter = find_adapter(model)
-    stored = {} if adapter else stored_tensors(model)
-    tensors = (
-        iter(adapter.sound_tensors().items()) if adapter else ((name, whole_tensor(t)) for name, t in stored.items())
-    )
+    adapted, stored = (adapter.sound_tensors(), {}) if adapter else ({}, stored_tensors(model))
+    tensors = ((name, whole_tensor(tensor)) for name, tensor in stored.items())
     with failing_together(folder):
         try:
             if writes:
                 with replacing_folder(folder) as draft:
                     if adapter:
-                        adapter.write(draft, dict(tensors))
+                        adapter.write(draft, adapted)
                     else:
                         write_weights(model, tensors, draft, origin.weights if origin else None, model.dtype)
                     describe_model(model, tokenizer, draft, None if adapter else model.dtype, origin)

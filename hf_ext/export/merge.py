@@ -46,10 +46,6 @@ class _Diverged(RunError):
     pass
 
 
-class _Lost(RunError):
-    pass
-
-
 def lock_and_merge(run: OutputFolder, base: str | None) -> Path:
     """`hf-ext merge`. A run that merges holds the lock already."""
     with run.taken():
@@ -71,11 +67,10 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
     """
     run = OutputFolder(output_dir)
     arguments = model_arguments(run)
-    base = asked = base or run.read_recipe().get("merge_base", "dequantized")
+    settings, record = run.read_recipe(), run.read_run()
+    base = asked = base or settings.get("merge_base", "dequantized")
     if arguments.finetune_type == "full":
         raise UserError(f"{run.path} has no adapter to merge: {run.final} is already a whole model.")
-    if base not in ("dequantized", "original"):
-        raise UserError(f'merge_base is "{base}". It must be "dequantized" or "original".')
     require_same_base(run)
     require_mergeable(arguments)
     config = load_config(arguments)
@@ -83,14 +78,11 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
         base = "dequantized" if stored_as(config) else "original"
     unset_hf_deepspeed_config()  # After ZeRO-3, from_pretrained would wait for the other ranks to take their shards.
 
-    tokenizer, origin = (
-        saved_tokenizer(run.final, arguments),
-        origin_of_run(arguments, run.read_recipe(), run.read_run()),
-    )
+    tokenizer, origin = saved_tokenizer(run.final, arguments), origin_of_run(arguments, settings, record)
     rows = held_out_rows(run)
-    answers = sample_answers(rows, tokenizer, run.read_run().data["max_length"])
-    supervised = run.read_recipe().get("objective") in (None, "sft")  # Another's held-out loss is not of tokens.
-    budget = (run.read_recipe().get("max_memory_MB") or 0) * MB
+    answers = sample_answers(rows, tokenizer, record.data["max_length"])
+    supervised = settings.get("objective") in (None, "sft")  # Another's held-out loss is not of tokens.
+    budget = (settings.get("max_memory_MB") or 0) * MB
     # Some models need fp16's precision (Pythia) and some bf16's range, so the other is tried if the first fails.
     dtypes = [torch.float16, torch.bfloat16] if config.dtype == torch.float16 else [torch.bfloat16, torch.float16]
     faults: list[str] = []
@@ -105,15 +97,13 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
                 check = MergeCheck(adapted, answers)
                 _write(adapted, tokenizer, origin, draft, dtype, budget)
                 del adapted
-                loss = _checked_loss(draft, arguments, check, rows if supervised else [], budget)
+                loss = _checked_loss(run, draft, check, rows if supervised else [], budget)
                 # merged/ is about to change, so no repo holds it, and a kill from here on leaves the merge owed.
                 pushed = {repo: held for repo, held in run.read_run().pushed_to.items() if held != run.merged.name}
                 run.update_run(merged_with=None, pushed_to=pushed)
             break
         except _Diverged as fault:
             faults.append(str(fault))
-        except _Lost as fault:
-            raise RunError(f"{run.merged} was not written: {fault}. Use the adapter in {run.final}.") from None
         except (OSError, SafetensorError) as error:
             raise RunError(f"{run.merged} could not be written: {error}. Make room, and run hf-ext merge.") from error
     else:
@@ -121,7 +111,7 @@ def merge(output_dir: str | Path | OutputFolder, base: str | None = None) -> Pat
 
     run.update_metrics({"merged_eval_loss": loss, "merge_base": base})
     if (peak := run.read_metrics().get("peak_memory_MB")) is not None:
-        on_gpu = not run.read_run().hardware["devices"].startswith("CPU")
+        on_gpu = not record.hardware["devices"].startswith("CPU")
         run.update_metrics({"peak_memory_MB": max(peak, round(peak_bytes(on_gpu) / MB))})
     if loss is not None and (own := run.read_metrics().get("eval_loss")) is not None:
         say(f"Held-out loss: {own:.4f} with the adapter, {loss:.4f} merged into the {base} base.")
@@ -199,18 +189,18 @@ def _rounded_at_random(exact: torch.Tensor, dtype: torch.dtype, generator: torch
     return bits.add_(exact.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
 
 
-def _checked_loss(
-    folder: Path, arguments: ModelArguments, check: MergeCheck, rows: list[Any], budget: int
-) -> float | None:
+def _checked_loss(run: OutputFolder, folder: Path, check: MergeCheck, rows: list[Any], budget: int) -> float | None:
     """The held-out loss of the model as read back, once it predicts what the adapter did."""
     release_memory()
+    arguments = model_arguments(run)
     merged = load_whole(folder, arguments, device_map="cpu")
     exact = check.predict(merged, exactly=True)
     if share := check.share_lost(exact):  # No other type would mend that, though a coarser one might hide it.
-        raise _Lost(f"it has lost {share:.0%} of the adapter's effect")
+        fault = f"it has lost {share:.0%} of the adapter's effect"
+        raise RunError(f"{run.merged} was not written: {fault}. Use the adapter in {run.final}.")
     if gpus := range(torch.cuda.device_count()):  # What does not fit, with room to compute in, stays on the host.
         limits = dict.fromkeys(gpus, budget * 2 // 3) if budget else {}
         merged = load_whole(folder, arguments, max_memory=get_max_memory() | limits)
-    if fault := check.fault_in(exact, check.predict(merged, exactly=False)):
-        raise _Diverged(f"in {str(merged.dtype).removeprefix('torch.')} {fault}")
+    if gap := check.fault_in(exact, check.predict(merged, exactly=False)):
+        raise _Diverged(f"in {str(merged.dtype).removeprefix('torch.')} {gap}")
     return mean_loss(example_losses(for_scoring(merged), rows)) if rows else None

@@ -19,7 +19,8 @@ def names_local_file(key: str, text: str) -> bool:
     if key in ("path", "dataset", "eval_dataset") or key.endswith("name_or_path"):
         return bool(text) and (os.path.exists(text) or not _HUB_ID.fullmatch(text))
     if key.endswith(("_dir", "_file", "_path", "_checkpoint")):
-        return text.startswith(("/", "~", "./", "../")) or (os.path.exists(text) and not _is_file_name(text))
+        beside = "/" not in text and os.path.isfile(text)  # A config names the files beside it in this way.
+        return text.startswith(("/", "~", "./", "../")) or (os.path.exists(text) and not beside)
     here = re.match(r"/\w+/\w", text) and os.path.exists(text)
     return not key.isdecimal() and bool(here or text.startswith(("~/", "/home/", "/Users/")))
 
@@ -89,8 +90,3 @@ def _variables(key: str, written: Any) -> str:
     if key == "run_name" and "/" not in written:
         return _VARIABLE.sub(r"${\1}", written)
     return " ".join(f"${{{name}}}" for name in dict.fromkeys(_VARIABLE.findall(repr(written))))
-
-
-def _is_file_name(text: str) -> bool:
-    """A config names the files beside it in this way."""
-    return "/" not in text and os.path.isfile(text)

@@ -1,6 +1,7 @@
 """The trained prompt in the languages of two servers: Jinja for llama.cpp, and a Go template for Ollama."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from hf_ext.data.prompting import Prompting
@@ -48,12 +49,10 @@ def _go_template(tokenizer: Any, prompting: Prompting) -> str:
 
     opening, ending = around("user", system=prompting.system_prompt)
     *_, before_answer, after_answer, _ = around("user", "assistant", "user")
-    try:
+    with suppress(RowError, ValueError):  # The template may refuse a system message, or leave it out.
         before_system, after_system, _ = around("system", "user")
         opening = "{{ if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + opening
         opening += "{{ end }}"
-    except (RowError, ValueError):  # The template refuses a system message, or leaves it out.
-        pass
     turns = '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}'
     return opening + turns + before_answer + "{{ .Content }}" + after_answer + "{{ end }}{{ end }}" + ending
 

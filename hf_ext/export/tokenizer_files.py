@@ -72,7 +72,8 @@ def _add_tokens(tokenizer: Any, folder: Path) -> Json:
         text = json.dumps(whole | trained, indent=2, ensure_ascii=False)
         (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     beyond = {token["content"]: token["id"] for token in added if token["id"] >= tokenizer.vocab_size}
-    if beyond and any((folder / name).exists() for name in ("added_tokens.json", *_vocabularies(tokenizer))):
+    apart = {"added_tokens.json", "vocab.json", "vocab.txt", "tokenizer.model", *tokenizer.vocab_files_names.values()}
+    if beyond and any((folder / name).exists() for name in apart - {"tokenizer.json"}):
         write_settings(folder / "added_tokens.json", read_json(folder / "added_tokens.json") | beyond)
     decoder = {"added_tokens_decoder": {str(token.pop("id")): token for token in added}}
     if "added_tokens_decoder" in read_json(folder / CONFIG):
@@ -116,10 +117,6 @@ def _load(tokenizer: Any, folder: Path) -> Any:
 
 def _class_name(tokenizer: Any) -> str:
     return "PreTrainedTokenizerFast" if type(tokenizer) is PreTrainedTokenizerFast else type(tokenizer).__name__
-
-
-def _vocabularies(tokenizer: Any) -> set[str]:
-    return {"vocab.json", "vocab.txt", "tokenizer.model", *tokenizer.vocab_files_names.values()} - {"tokenizer.json"}
 
 
 def _special_tokens(tokenizer: Any) -> Json:

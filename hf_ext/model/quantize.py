@@ -129,9 +129,8 @@ def _unpack(weight: Any) -> None:
 
     state: Any = getattr(weight, "quant_state", None)
     if getattr(state, "packing_format_for_cpu", False):
-        state.original_nested = (
-            False  # Repacking has rounded the scales to bf16. Quantizing them again would lose more.
-        )
+        # Repacking has rounded the scales to bf16. Quantizing them again would lose more.
+        state.original_nested = False
         weight.data, _ = _convert_weight_packed_for_cpu_inverse(weight.data, state)
     # bitsandbytes' inverse, which `state_dict()` also calls, leaves unquantized scales transposed.
     if state is not None and state.absmax.ndim == 2:

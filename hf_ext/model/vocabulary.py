@@ -47,7 +47,8 @@ def extend_vocabulary(model: Any, tokenizer: Any, known: int) -> list[int]:
     if len(tokenizer) > known:
         for parameter in (p for table in token_tables(model) for p in table.parameters()):
             with gather_params_ctx(parameter), torch.no_grad():
-                parameter[known : len(tokenizer)] = _mean_row(parameter[:known])
+                total = sum(chunk.float().sum(0) for chunk in parameter[:known].split(ROWS_AT_ONCE))
+                parameter[known : len(tokenizer)] = total / known
     return list(range(known, len(tokenizer)))
 
 
@@ -80,10 +81,6 @@ def stop_on(model: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> None:
     ids = [i for i in dict.fromkeys([*stop_token_ids, tokenizer.eos_token_id, *before]) if i is not None]
     generation.eos_token_id = ids or None
     generation.pad_token_id = tokenizer.pad_token_id
-
-
-def _mean_row(table: torch.Tensor) -> torch.Tensor:
-    return sum(chunk.float().sum(0) for chunk in table.split(ROWS_AT_ONCE)) / len(table)
 
 
 def _blank_rows(table: torch.Tensor, ids: list[int]) -> list[bool]:

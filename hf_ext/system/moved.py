@@ -1,8 +1,8 @@
 """Find a run's base and data again after they have moved, as when a project is copied to another machine."""
 
-import glob
 import os
 from collections.abc import Iterator
+from glob import iglob
 from pathlib import Path
 
 import xxhash
@@ -14,7 +14,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 def find_moved(path: str, near: Path, fingerprint: str | None = None) -> str:
     """Where `path` is now, or `path` itself if that is not known. Weights must have their `fingerprint`."""
-    places = (place for place in _places(Path(path), near) if _exists(place))
+    places = (each for each in _places(Path(path), near) if os.path.exists(each) or any(iglob(each, recursive=True)))
     return next((place for place in places if not fingerprint or weights_fingerprint(Path(place)) == fingerprint), path)
 
 
@@ -35,7 +35,3 @@ def _places(path: Path, near: Path) -> Iterator[str]:
     for start in range(path.is_absolute(), len(path.parts)):
         for folder in (near.absolute(), *near.absolute().parents, Path.cwd()):
             yield str(folder.joinpath(*path.parts[start:]))
-
-
-def _exists(path: str) -> bool:
-    return os.path.exists(path) or any(glob.iglob(path, recursive=True))

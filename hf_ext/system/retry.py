@@ -4,13 +4,13 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 from huggingface_hub import get_session
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers
-from tenacity import RetryCallState, Retrying, retry_if_exception
+from tenacity import Retrying, retry_if_exception
 
 from hf_ext.system.console import say
 
@@ -63,8 +63,8 @@ def with_retries(
             hooks["request"].remove(set_timeout)
             hooks["response"].remove(bound_wait)
 
-    def announce(state: RetryCallState) -> None:
-        response = response_of(error := _error_of(state))
+    def announce(state: Any) -> None:
+        response = response_of(error := state.outcome.exception())
         if not (windows and response is not None and response.status_code == 429 and _asked_wait(response)):
             retry = f"Retry {state.attempt_number} of {max_retries} in {state.upcoming_sleep:.0f} s."
             say(f"{what} failed ({describe(error)}). {retry}")
@@ -72,7 +72,7 @@ def with_retries(
     return Retrying(
         retry=retry_if_exception(lambda error: is_transient(error, also)),
         stop=lambda state: max(state.attempt_number, len(windows)) > max_retries,
-        wait=lambda state: wait_before_retry(state.attempt_number, _error_of(state)),
+        wait=lambda state: wait_before_retry(state.attempt_number, state.outcome.exception()),  # type: ignore[union-attr, arg-type]
         before_sleep=announce,
         sleep=time.sleep,
         reraise=True,
@@ -126,9 +126,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
-
-
-def _error_of(state: RetryCallState) -> BaseException:
-    error = state.outcome.exception() if state.outcome else None
-    assert error is not None
-    return error

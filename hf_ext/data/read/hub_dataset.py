@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,7 @@ from hf_ext.system.atomic import write_text
 from hf_ext.system.console import say
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import RunError, UserError, is_disk_full
+from hf_ext.system.launcher import rank_count
 from hf_ext.system.retry import describe, is_transient, with_retries
 
 T = TypeVar("T")
@@ -39,8 +39,7 @@ class HubRepo:
         saved = root / f"hub-{key_of(constants.ENDPOINT, repo_id, revision)}.json"
         lock = saved.with_suffix(".lock")
         with FileLock(lock):
-            several = int(os.environ.get("WORLD_SIZE", "1")) > 1
-            fresh = several and saved.exists() and saved.stat().st_mtime >= psutil.Process().create_time()
+            fresh = rank_count() > 1 and saved.exists() and saved.stat().st_mtime >= psutil.Process().create_time()
             if not fresh and not (saved.exists() and constants.HF_HUB_OFFLINE):
                 try:
                     _ask(lambda: write_text(saved, json.dumps(_listing(repo_id, revision))), repo_id)

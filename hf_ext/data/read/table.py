@@ -66,7 +66,7 @@ def named_rows(
 ) -> Iterator[Row]:
     names = [name.strip() for name in header]
     if len(set(header)) < len(header):  # Spaces keep a repeated name's columns apart, for the shape to judge.
-        header = [name + " " * i for i, name in enumerate(header)]
+        header = [name + " " * i * (names.count(names[i]) > 1) for i, name in enumerate(header)]
     for number, cells in records:
         if len(names) > 1 and [cell.strip() for cell in cells] == names:  # Files joined end to end.
             notes.append(f"{place} {number} repeats the header, and is not data.")
