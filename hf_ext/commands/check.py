@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from transformers import get_scheduler
 
-from hf_ext.commands.check_view import show
-from hf_ext.commands.findings import Findings, Schedule
+from hf_ext.commands.findings import Findings, Schedule, show
 from hf_ext.commands.machine import Machine
 from hf_ext.data.order import StepBatches, lengths_of
 from hf_ext.data.prepare import PreparedData, dump_examples
@@ -25,9 +24,8 @@ from hf_ext.outputs.trained import model_arguments
 from hf_ext.recipe.fields import Recipe
 from hf_ext.recipe.load import changed_settings
 from hf_ext.report.excerpts import spans
-from hf_ext.runner.base_run import unmerged_base
 from hf_ext.runner.inputs import inherited_split, prepare, require_what_steers, step_batches, steps_and_warmup
-from hf_ext.runner.starting_point import load_with_origins
+from hf_ext.runner.starting_point import load_with_origins, unmerged_base
 from hf_ext.step.rows.plan import shared_prefix_share
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError

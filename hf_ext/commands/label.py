@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.answers.generate import Answer
-from hf_ext.answers.predict import answer_all, require_room, text_of
-from hf_ext.answers.prompts import Prompter
+from hf_ext.answers.predict import Prompter, answer_all, require_room, text_of
 from hf_ext.data.cache import cache_root
 from hf_ext.data.cells import plain
 from hf_ext.data.conversation import final_answer

@@ -13,8 +13,7 @@ from hf_ext.data.conversation import Conversation, Message, UnknownKey, final_an
 from hf_ext.data.read.row import MAX_ROW_CHARS, TOO_LONG, Row, RowError
 from hf_ext.data.shapes import Shape, Tokenized
 from hf_ext.data.spans import Rendered, Renderer, Tools
-from hf_ext.data.template_advice import template_advice
-from hf_ext.data.templates import adds_bos, input_separator
+from hf_ext.data.templates import adds_bos, input_separator, template_advice
 from hf_ext.data.words import Text, WordTokenizer
 from hf_ext.data.workers import map_chunks
 from hf_ext.recipe.objectives import SFT, Objective

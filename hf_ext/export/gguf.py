@@ -20,7 +20,7 @@ from transformers import GenerationConfig
 
 from hf_ext.answers.generate import generate
 from hf_ext.answers.held_out import held_out_rows
-from hf_ext.answers.prompts import Prompter
+from hf_ext.answers.predict import Prompter
 from hf_ext.export.merge import merge
 from hf_ext.export.served_prompt import jinja_template, modelfile, without_bos
 from hf_ext.outputs import owned

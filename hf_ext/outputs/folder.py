@@ -3,7 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
@@ -15,14 +17,16 @@ from filelock import FileLock, Timeout
 from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import Checkpoint, commit_staged, list_checkpoints
 from hf_ext.outputs.owned import MODEL_FILES
-from hf_ext.outputs.stored_rows import stored_name
-from hf_ext.system.atomic import write_text
+from hf_ext.system.atomic import atomic, write_text
 from hf_ext.system.errors import UserError
 from hf_ext.system.moved import find_moved
 
 FORMAT_VERSION = 2  # data/format1.py opens the data of the one before
 _DATA = ("dataset", "eval_dataset")
 _MAY_MOVE = ("model_name_or_path", "tokenizer_name_or_path", "chat_template", *_DATA)
+# Each table that was given in Python is one file in a listed folder, which is named after its content. The folder is
+# made in the cache, before the run's own is known, and is then copied into that.
+_ROWS = re.compile(r"rows-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,3 +221,30 @@ def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def rows_folder(digest: str) -> str:
+    return f"rows-{digest[:16]}"
+
+
+def stored_name(path: str) -> Path | None:
+    """For a file of rows that were given in Python, its place within a run's folder."""
+    file = Path(path)
+    return Path(file.parent.name, file.name) if _ROWS.fullmatch(file.parent.name) else None
+
+
+def keep_rows(run: Path, paths: Iterable[str]) -> None:
+    """Of a recipe's data, copy such rows into the run's folder, and delete those that it no longer names."""
+    wanted = {run / name: Path(path) for path in paths if (name := stored_name(path))}
+    for target, source in wanted.items():
+        if target.resolve() == source.resolve() or target.name in owned.written_files(target.parent):
+            continue
+        if target.parent.exists():  # The user has edited it.
+            owned.move_aside(target.parent, target.parent.name)
+        with atomic(target.parent) as draft:
+            draft.mkdir()
+            shutil.copyfile(source, draft / target.name)
+            owned.write_listing(draft, [target.name])
+    for folder in set(run.glob("rows-*")) - {target.parent for target in wanted}:
+        if _ROWS.fullmatch(folder.name) and owned.read_listing(folder):
+            owned.remove_folder(folder)

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from hf_ext.answers.exam import Exam, Reply
-from hf_ext.answers.sample import SHOWN
+from hf_ext.answers.exam import SHOWN, Exam, Reply
 from hf_ext.report.excerpts import spans
 from hf_ext.report.verdict import row_losses
 from hf_ext.system.console import say

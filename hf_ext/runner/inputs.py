@@ -20,8 +20,8 @@ from hf_ext.outputs.folder import data_paths
 from hf_ext.recipe.fields import Recipe
 from hf_ext.recipe.objectives import SFT
 from hf_ext.recipe.values import SCORER_NAMES
-from hf_ext.runner.base_run import continued_run, merge_base
 from hf_ext.runner.ownership import runs_to_go_on_with
+from hf_ext.runner.starting_point import continued_run, merge_base
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import own_rank, rank_count

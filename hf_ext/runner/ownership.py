@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from hf_ext.outputs import stored_rows
 from hf_ext.outputs.checkpoints import MANIFEST, checkpoints_at, list_checkpoints
-from hf_ext.outputs.folder import OutputFolder, RunRecord, data_paths
+from hf_ext.outputs.folder import OutputFolder, RunRecord, data_paths, keep_rows
 from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.resume import (
     Attempt,
@@ -40,7 +39,7 @@ class Claim:
             self.folder.write_run(self.record)
         elif self.folder.read_run().run_id != self.record.run_id:
             discard_all_but_models(self.folder)
-        stored_rows.keep_only(self.folder.path, data_paths(recipe.settings))
+        keep_rows(self.folder.path, data_paths(recipe.settings))
         self.folder.write_recipe(recipe.settings)
         self.folder.write_run(self.record)
 

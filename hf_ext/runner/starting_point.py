@@ -1,15 +1,16 @@
-"""What a run takes from where it starts: an adapter's base, and the settings of a checkpoint of stock Trainer.
+"""What a run takes from where it starts: an earlier run's model, an adapter's base, or a stock checkpoint's settings.
 
-They count as a parent of the recipe or the flags that name that start, so only what is set there or later wins.
+The last two count as a parent of the recipe or the flags that name that start, so only what is set there or later wins.
 """
 
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hf_ext.outputs.checkpoints import Checkpoint, checkpoints_at
-from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.folder import OutputFolder, run_folder
 from hf_ext.outputs.owned import read_json
 from hf_ext.recipe.fields import ModelArguments, Recipe
 from hf_ext.recipe.load import resolve_recipe
@@ -17,8 +18,7 @@ from hf_ext.recipe.old_names import OLD_VALUES, todays_name
 from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
 from hf_ext.recipe.reading import Layer, read_layers
 from hf_ext.recipe.values import HUB_ID, as_written
-from hf_ext.runner.base_run import with_run_as_base
-from hf_ext.system.console import say
+from hf_ext.system.console import is_rank_zero, say
 from hf_ext.system.errors import UserError
 from hf_ext.system.moved import find_moved, weights_fingerprint
 
@@ -172,3 +172,43 @@ def _pickled_fields(file: Path) -> dict[str, Any]:
         return {}
     with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(file)]):
         return vars(torch.load(file, weights_only=True))
+
+
+def with_run_as_base(recipe: Recipe) -> Recipe:
+    """A run's folder stands for its final/, or if that is an adapter, for a merged/ that may be yet to come."""
+    run = OutputFolder(recipe.model.model_name_or_path)
+    if not run.is_run() or run.is_checkpoint() or (run.path / "config.json").exists():
+        return recipe
+    run.require_final()
+    base = str(run.merged if (run.final / "adapter_config.json").exists() else run.final)
+    model = replace(recipe.model, model_name_or_path=base)
+    return replace(recipe, model=model, settings=recipe.settings | {"model_name_or_path": base})
+
+
+def unmerged_base(recipe: Recipe) -> OutputFolder | None:
+    """The run whose merged/ is the recipe's model, if that has yet to be written."""
+    base = Path(recipe.model.model_name_or_path)
+    run = OutputFolder(base.parent)
+    return run if base == run.merged and not base.exists() and run.is_run() else None
+
+
+def merge_base(recipe: Recipe) -> None:
+    """Every rank calls this, before they have met. A launcher ends the others if the first fails."""
+    if (run := unmerged_base(recipe)) and is_rank_zero():
+        from hf_ext.export.merge import lock_and_merge
+        from hf_ext.system.ranks import alone
+
+        say(f"Merging the adapter of {run.path}, to train on the result.")
+        with alone():
+            lock_and_merge(run, None)
+    while unmerged_base(recipe):
+        time.sleep(0.5)
+
+
+def continued_run(recipe: Recipe) -> OutputFolder | None:
+    """The run or checkpoint whose weights this one starts from."""
+    start = Path(recipe.model.adapter_name_or_path or recipe.model.model_name_or_path)
+    run = OutputFolder(run_folder(start))
+    # A base may lie in the folder of a run that did not make it.
+    made_it = run.is_run() and (run.path != start or run.is_checkpoint())
+    return run if made_it and not recipe.model.from_scratch else None

@@ -3,9 +3,8 @@ import random
 
 import pytest
 
-from hf_ext.answers.exam import Exam, Reply
+from hf_ext.answers.exam import PASS, WRITTEN, Exam, Reply, affordable
 from hf_ext.answers.results import interval, results
-from hf_ext.answers.sample import PASS, WRITTEN, affordable
 from hf_ext.answers.scorers import SCORERS, choose_scorer
 from hf_ext.data.questions import Question
 from hf_ext.recipe.values import SCORER_NAMES

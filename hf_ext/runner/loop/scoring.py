@@ -11,9 +11,8 @@ import torch
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from hf_ext.answers.exam import Exam, Reply, Scorer
+from hf_ext.answers.exam import Exam, Reply, Scorer, affordable, budget_of, openings
 from hf_ext.answers.results import results
-from hf_ext.answers.sample import affordable, budget_of, openings
 from hf_ext.data.prepare import PreparedData
 from hf_ext.outputs.folder import write_json
 from hf_ext.report.samples import highest_losses, never_fatal_on_any_rank, shown_answers

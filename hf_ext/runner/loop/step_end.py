@@ -9,7 +9,7 @@ from transformers import DefaultFlowCallback
 
 from hf_ext.runner.loop.divergence import skip_bad_steps
 from hf_ext.runner.loop.held_out_losses import HeldOutLosses, TokenLosses
-from hf_ext.runner.loop.resuming import Resuming
+from hf_ext.runner.loop.saves import Saves
 from hf_ext.runner.loop.wiring import RunConfig
 from hf_ext.step.fast_step import contagious
 from hf_ext.system.ranks import gather_numbers
@@ -19,7 +19,7 @@ from hf_ext.trainer import TrainingArguments
 SAVE_SECONDS = 15 * 60
 
 
-class RunLoop(Resuming, HeldOutLosses):
+class RunLoop(Saves, HeldOutLosses):
     _settled_step, _tokens_counted = -1, 0
     _save_due_at = _step_began_at = _unlogged_tokens = _unlogged_seconds = 0.0
 

@@ -6,8 +6,8 @@ from transformers import PrinterCallback, TrainingArguments
 
 from hf_ext.data.order import StepBatches
 from hf_ext.recipe.fields import Recipe
+from hf_ext.runner.announce import Progress
 from hf_ext.runner.loop.divergence import DivergenceGuard
-from hf_ext.runner.loop.progress import Progress
 from hf_ext.runner.loop.records import Records
 from hf_ext.runner.ownership import Claim
 from hf_ext.system.attributes import replaced
