@@ -54,10 +54,10 @@ def parse(argv: list[str]) -> tuple[str, dict]:
 
 
 def recipes(name: str | None) -> None:
-    from hf_ext.recipe.catalog import bundled_recipes, bundled_text
+    from hf_ext.recipe.catalog import bundled_path, bundled_recipes
 
     if name:
-        print(bundled_text(name), end="")
+        print(bundled_path(name).read_text(encoding="utf-8"), end="")
         return
     described = bundled_recipes()
     indent = max(map(len, described)) + 2

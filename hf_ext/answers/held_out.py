@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_ext.data import format1
 from hf_ext.data.prepare import PreparedData, prepare_data
-from hf_ext.data.split import earlier_split
+from hf_ext.data.split import EarlierSplit
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import training_tokenizer
 from hf_ext.recipe.load import resolve_recipe
@@ -33,7 +33,7 @@ def held_out_data(run: OutputFolder) -> PreparedData | None:
             max_length=record.data["max_length"],
             seed=recipe.data_seed,
             cache_dir=recipe.model.cache_dir,
-            earlier=earlier_split(run),
+            earlier=EarlierSplit(run),
         )
     except RunError as error:
         say(f"The held-out loss is not measured, since the run's data cannot be read. {error}")

@@ -45,7 +45,8 @@ class Prompter:
         if not isinstance(question, str | list | Mapping):
             raise UserError(f"It is of type {type(question).__name__}. Give a text, a list of messages or a row.")
         if isinstance(question, Mapping) and "input_ids" in question:
-            return _before_answer(question)
+            trained = (index for index, label in enumerate(question.get("labels") or []) if label != -100)
+            return list(question["input_ids"][: next(trained, 0) or None])
         if not self.is_chat:
             return self._text_ids(question)
         asked = self._request(question)
@@ -84,11 +85,6 @@ def _fit(prompting: Prompting, row: Mapping) -> int:
     names = prompting.fields or [stated[part] for part in ("prompt", "messages") if stated.get(part)]
     found = [name for name in names if column_of(row, name)]
     return len(found) if set(names) <= {*found, *prompting.sparse} else 0
-
-
-def _before_answer(row: Mapping) -> list[int]:
-    trained = (index for index, label in enumerate(row.get("labels") or []) if label != -100)
-    return list(row["input_ids"][: next(trained, 0) or None])
 
 
 def predict(folder: OutputFolder, inputs: Any, max_new_tokens: int) -> list[str]:

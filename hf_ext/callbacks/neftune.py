@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TrainerCallback
 
@@ -40,7 +41,8 @@ class NEFTuneCallback(TrainerCallback):
         embeddings = list(map(_embedding_of, stacks))
         hold = self._installed.enter_context
         for stack, embedding in zip(stacks, embeddings, strict=True):
-            markers = _pad_and_eos_ids(config) if stack is not stacks[0] else ()
+            ids = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id") if stack is not stacks[0]]
+            markers = tuple(i for value in ids if value is not None for i in np.ravel(value).tolist())
             # Wrappers and trainers enter a model at different depths, so every level watches for the mask.
             for module in stack.modules():
                 if module is not embedding and embedding in module.modules():
@@ -150,8 +152,3 @@ def _passed(name: str, embedded: torch.Tensor) -> torch.Tensor | None:
         if isinstance(value, torch.Tensor) and value.shape in ((batch, width), (1, width)):
             return value.to(embedded.device).expand(batch, width)
     return None
-
-
-def _pad_and_eos_ids(config: Any) -> tuple[int, ...]:
-    ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
-    return tuple(i for value in ids if value is not None for i in (value if isinstance(value, list) else [value]))

@@ -25,31 +25,25 @@ def chat(run: OutputFolder, prompt: str | None, system: str | None, max_new_toke
     if system and run.read_run().data["template"] is None:
         raise UserError(f"{run.path} was trained on plain text, which has no system message. Leave out --system.")
     model, tokenizer = load_to_answer(run, in_batches=False)
-    with torch.inference_mode(), folded(model, run.read_recipe().get("max_memory_MB")):  # once, for all turns
-        _talk(model, Prompter(run, tokenizer), prompt, system, max_new_tokens, temperature)
-
-
-def _talk(
-    model: Any, prompter: Prompter, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float
-) -> None:
-    tokenizer, templated, context = prompter.tokenizer, prompter.is_chat, context_length(model.config) or sys.maxsize
-    fields = prompter.prompting.fields
+    prompter, context = Prompter(run, tokenizer), context_length(model.config) or sys.maxsize
+    templated, fields = prompter.is_chat, prompter.prompting.fields
     opening = [{"role": "system", "content": system}] if system else []
     history: list[dict[str, Any]] = []
-    for typed in _typed(fields, templated) if prompt is None else [_given(prompt, fields)]:
-        if typed == "/new" or fields:  # A template was trained on one question at a time.
-            history.clear()
-        if typed == "/new":
-            continue
-        if templated:
-            history += [each for each in prompter.prompting.request(typed).messages if each["role"] != "system"]
-        ids = prompter.ids(opening + history if templated else typed)
-        while len(ids) + min(max_new_tokens, context // 2) > context and len(history) > 2:
-            del history[:2]
-            ids = prompter.ids(opening + history)
-        require_room(ids, context)
-        answer = _answer(model, tokenizer, ids, min(max_new_tokens, context - len(ids)), temperature)
-        history += [{"role": "assistant", "content": answer}] if templated else []
+    with torch.inference_mode(), folded(model, run.read_recipe().get("max_memory_MB")):  # once, for all turns
+        for typed in _typed(fields, templated) if prompt is None else [_given(prompt, fields)]:
+            if typed == "/new" or fields:  # A template was trained on one question at a time.
+                history.clear()
+            if typed == "/new":
+                continue
+            if templated:
+                history += [each for each in prompter.prompting.request(typed).messages if each["role"] != "system"]
+            ids = prompter.ids(opening + history if templated else typed)
+            while len(ids) + min(max_new_tokens, context // 2) > context and len(history) > 2:
+                del history[:2]
+                ids = prompter.ids(opening + history)
+            require_room(ids, context)
+            answer = _answer(model, tokenizer, ids, min(max_new_tokens, context - len(ids)), temperature)
+            history += [{"role": "assistant", "content": answer}] if templated else []
 
 
 def _given(prompt: str, fields: list[str]) -> str | dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 import datasets
 import torch
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
-from transformers import AutoTokenizer
 
 from hf_ext.answers.exam import Exam, Reply, Scorer, load_scorer
 from hf_ext.answers.held_out import held_out_data
@@ -26,7 +25,7 @@ from hf_ext.model.pretrained import context_length, load_config, load_tokenizer
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.named import replacing_named
 from hf_ext.outputs.tables import table_bytes
-from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base
+from hf_ext.outputs.trained import load_trained, model_arguments, require_same_base, saved_tokenizer
 from hf_ext.recipe.load import resolve_recipe
 from hf_ext.recipe.objectives import SFT, objective_named
 from hf_ext.recipe.reading import Layer
@@ -53,7 +52,7 @@ def evaluate(
     if data_keys and "dataset" not in data_keys:
         raise UserError(f"--{min(data_keys)} describes new data, so it needs --dataset.")
     require_same_base(run)
-    tokenizer = AutoTokenizer.from_pretrained(run.final, trust_remote_code=start.trust_remote_code)
+    tokenizer = saved_tokenizer(run.final, start)
     own = load_tokenizer(start, trained=True)
     tokenizer.eos_token = own.eos_token  # Texts end as they did in training; final/ has the end of a turn as EOS.
     if output:

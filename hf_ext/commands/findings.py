@@ -18,7 +18,7 @@ from hf_ext.report.excerpts import Span, shorten
 from hf_ext.system.console import printable
 
 LABEL_WIDTH = 10
-CHART_WIDTH = 60
+CHART_WIDTH, CHART_HEIGHT = 60, 3
 TRAINED, BAD = "bold green", "bold red"
 LEGENDS = {
     "example": "The trained tokens look ",
@@ -77,13 +77,14 @@ def show(found: Findings) -> None:
     console = plain_console()
     in_color = console.color_system is not None and not console.no_color
     objective = objective_named(found.settings.get("objective"))
+    trained, total = found.trainable_parameters, found.parameters
     sections = {
         "Settings": _settings(found),
         "Data": _data(found),
         "Lengths": _lengths(found),
         "Examples": _examples(found.examples, objective, in_color),
         "Steps": _steps(found.schedule, objective),
-        "Model": [_parameters(found)],
+        "Model": [f"{trained:,} of {total:,} parameters are trained ({100 * trained / total:.3g}%)"],
         "Memory": _memory(found.memory),
     }
     page = Table.grid(Column(width=LABEL_WIDTH, style="bold cyan"), Column(overflow="fold"))
@@ -132,7 +133,7 @@ def _lengths(found: Findings) -> Iterator[RenderableType]:
     )
     repeat = max(1, CHART_WIDTH // len(lengths.histogram))
     counts = [count for _, count in lengths.histogram for _ in range(repeat)]
-    yield from _bars(counts, "1", f"{lengths.histogram[-1][0]:,} tokens")
+    yield from _bars(counts, f"{lengths.histogram[-1][0]:,} tokens")
 
 
 def _examples(examples: list[list[Span]], objective: Objective, in_color: bool) -> Iterator[RenderableType]:
@@ -155,12 +156,7 @@ def _steps(schedule: Schedule, objective: Objective) -> Iterator[RenderableType]
     warmup = f", {schedule.warmup_steps:,} steps of warm-up" if schedule.warmup_steps else ""
     yield f"learning rate {schedule.learning_rate:g}, {schedule.kind.replace('_', ' ')}{warmup}"
     rates = [schedule.curve[column * len(schedule.curve) // CHART_WIDTH][1] for column in range(CHART_WIDTH)]
-    yield from _bars(rates, "1", f"step {schedule.steps:,}")
-
-
-def _parameters(found: Findings) -> str:
-    share = found.trainable_parameters / found.parameters
-    return f"{found.trainable_parameters:,} of {found.parameters:,} parameters are trained ({100 * share:.3g}%)"
+    yield from _bars(rates, f"step {schedule.steps:,}")
 
 
 def _memory(memory: Memory) -> Iterator[RenderableType]:
@@ -188,10 +184,10 @@ def _memory(memory: Memory) -> Iterator[RenderableType]:
         )
 
 
-def _bars(values: Sequence[float], left: str, right: str, height: int = 3) -> Iterator[Text]:
+def _bars(values: Sequence[float], right: str) -> Iterator[Text]:
     """Columns of block characters above an axis. A value above zero is never drawn as nothing."""
-    eighths = [max(1, round((8 * height - 4) * value / max(values))) if value else 0 for value in values]
-    for row in reversed(range(height)):
+    eighths = [max(1, round((8 * CHART_HEIGHT - 4) * value / max(values))) if value else 0 for value in values]
+    for row in reversed(range(CHART_HEIGHT)):
         blocks = "".join(_BLOCKS[min(8, max(0, level - 8 * row))] for level in eighths)
         yield Text(blocks, "blue")
-    yield Text(left + right.rjust(len(values) - len(left)), "dim")
+    yield Text("1" + right.rjust(len(values) - 1), "dim")

@@ -26,7 +26,7 @@ from hf_ext.recipe.fields import Source
 from hf_ext.system.console import say
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError
-from hf_ext.system.kernel_caches import bound_kernel_caches
+from hf_ext.system.heap import bound_kernel_caches
 
 SOURCE_KEYS = ("path", "encoding", "sheet", "name", "split", "revision")
 

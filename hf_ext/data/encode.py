@@ -136,7 +136,7 @@ class Encoder:
             item = replace(item, answers=[index for index in item.answers if index == last])
         if not item.answers and not (self.train_on == "all" and item.messages):
             return 0, None
-        renderer = self.renderer(_variables(item))
+        renderer = self.renderer(json.dumps(item.template_kwargs, sort_keys=True, default=str))
         if shape.has("reasoning") and not renderer.shows_reasoning:
             item = replace(item, messages=list(map(thinking_aloud, item.messages)))
         try:
@@ -244,12 +244,6 @@ def _mark(item: Conversation | Tokenized | str) -> int:
         rare = filter(None, [item.template_kwargs, item.stretches])
         item = json.dumps([item.messages, item.answers, item.tools, *rare], default=str)
     return _key(item.encode(errors="replace"))
-
-
-def _variables(conversation: Conversation) -> str:
-    return (
-        json.dumps(conversation.template_kwargs, sort_keys=True, default=str) if conversation.template_kwargs else "{}"
-    )
 
 
 def _utf8(text: str) -> bytes:

@@ -40,6 +40,7 @@ METADATA = _words(
     "name keyword unnamed",
     *GRADES,
 )
+_TEXT_OR_METADATA = {"source", "src", "comment", "original"}
 _MEDIA_FILE = re.compile(r"\S+\.(png|jpe?g|webp|gif|bmp|wav|mp3|flac|ogg|mp4|avi)|data:(image|audio)/.*", re.IGNORECASE)
 
 
@@ -72,12 +73,7 @@ class Column:
 
     @property
     def is_metadata(self) -> bool:
-        is_text = self.says(PASSAGES, ["text", "code", "sentence"]) or self.words <= {
-            "source",
-            "src",
-            "comment",
-            "original",
-        }
+        is_text = self.says(PASSAGES, ["text", "code", "sentence"]) or self.words <= _TEXT_OR_METADATA
         return self.says(METADATA) and not self.says(LABELS) and not (is_text and self.is_prose)
 
     @property

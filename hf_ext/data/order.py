@@ -1,10 +1,9 @@
 """Which examples make up each optimizer step, and which of them go to this process."""
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -55,8 +54,6 @@ class StepBatches:
     trained: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.order not in ("random", "sequential", "group_by_length"):
-            raise UserError(f'train_sampling_strategy "{self.order}": use random, sequential or group_by_length.')
         if not self.is_stream and self.steps_per_epoch == 0:
             raise UserError(
                 f"dataloader_drop_last leaves nothing: there are {len(self.dataset):,} examples and a step takes "
@@ -85,9 +82,7 @@ class StepBatches:
     def skip(self, batches: int) -> "StepBatches":
         """A copy that starts `batches` into the epoch, for `Trainer.get_resumed_dataloader`."""
         assert batches % self.accumulation == 0, "a run resumes between steps"
-        resumed = copy.copy(self)
-        resumed.skipped_steps = batches // self.accumulation
-        return resumed
+        return replace(self, skipped_steps=batches // self.accumulation)
 
     def __iter__(self) -> Iterator[Batch]:
         if self.is_stream:

@@ -65,8 +65,6 @@ def prepare_data(
 
     With `to_score`, a source in `dataset` that has splits gives the one that `eval_dataset` would take.
     """
-    if not data.sources:
-        raise UserError('There is no data to train on. Set "dataset" to a file, folder, glob or Hub id.')
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
             f"{type(tokenizer).__name__} cannot say which characters a token covers. "
@@ -77,15 +75,11 @@ def prepare_data(
     feeds = _open(data, to_score, cache_dir, root, notes)
     chats = [feed.shape.is_chat for feed in feeds]
     template = install_template(tokenizer, data.chat_template, notes) if any(chats) or data.chat_template else None
-    for feed in feeds:
+    for feed in (feed for feed in feeds if not feed.shape.is_chat):
         # All of a text is trained, so "all" holds for it. A tokenized row brings its own labels.
-        if (
-            not feed.shape.is_chat
-            and data.train_on != "answers"
-            and (feed.shape.name, data.train_on) != ("text", "all")
-        ):
+        if data.train_on != "answers" and (feed.shape.name, data.train_on) != ("text", "all"):
             notes.append(f"{feed.name}: train_on {data.train_on} does not apply to {feed.shape.name} rows.")
-        if not feed.shape.is_chat and data.system_prompt:
+        if data.system_prompt:
             notes.append(f"{feed.name}: system_prompt does not apply to {feed.shape.name} rows.")
     processes = data.dataset_num_proc or (1 if data.streaming else default_processes())
     encoder = Encoder(tokenizer, max_length, data.train_on, processes, data.streaming, objective_named(data.objective))
@@ -125,7 +119,7 @@ def prepare_data(
     return PreparedData(
         train=train,
         epochs=epochs,
-        eval={part.feed.name: part.eval_set() for part in parts if len(part.eval_rows)},
+        eval={part.feed.name: part.dataset_of(part.eval_rows) for part in parts if len(part.eval_rows)},
         questions=trained if to_score else Questions(parts, [part.eval_rows for part in parts], tokenizer),
         prompts=Questions(training, [part.pool for part in training], tokenizer),
         fingerprint=fingerprint,
@@ -166,13 +160,9 @@ def _open(data: DataArguments, to_score: bool, cache_dir: str | None, root: Path
             if for_eval and source.weight != 1:
                 raise UserError(f'{source.path}: "weight" has no meaning in eval_dataset. Remove it.')
             # A name labels a metric, so it is short, and unlike the others.
-            name = stem = shown_name(
-                "-".join(filter(None, [Path(source.path).name or "data", source.name, source.split]))
-            )
-            for number in itertools.count(2):
-                if all(feed.name != name for feed in feeds):
-                    break
-                name = f"{stem}-{number}"
+            stem = shown_name("-".join(filter(None, [Path(source.path).name or "data", source.name, source.split])))
+            names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+            name = next(name for name in names if all(feed.name != name for feed in feeds))
             try:
                 files = find_files(
                     source,

@@ -53,8 +53,7 @@ class Questions:
         found = []
         for part, rows in zip(self.parts, mix.subset(self._asking(), most, seed), strict=True):
             values = dict(self._columns(part, set(rows.tolist()))) if columns and len(rows) else {}
-            examples = part.tokens.dataset.select(part.examples_of(rows), keep_in_memory=True)
-            for row, example in zip(rows.tolist(), examples, strict=True):
+            for row, example in zip(rows.tolist(), part.dataset_of(rows), strict=True):
                 (start, end), ids = part.tokens.rows[["asked", "answered"]][row].item(), example["input_ids"]
                 text = self.tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
                 for stop in part.tokens.findings.stops:

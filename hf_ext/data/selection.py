@@ -34,8 +34,8 @@ class Selection:
         starts, own = (counts.cumsum() - counts)[rows], counts[rows]
         return np.repeat(starts - (own.cumsum() - own), own) + np.arange(own.sum())
 
-    def eval_set(self) -> datasets.Dataset:
-        return self.tokens.dataset.select(self.examples_of(self.eval_rows), keep_in_memory=True)
+    def dataset_of(self, rows: np.ndarray) -> datasets.Dataset:
+        return self.tokens.dataset.select(self.examples_of(rows), keep_in_memory=True)
 
 
 def check_enough_left(part: Selection, max_length: int) -> None:
@@ -113,18 +113,15 @@ def _hold_out(
     if earlier and earlier.own:
         return HeldOut(np.unique(keys[kept]), every[:0] if earlier.is_format1 else every[kept])
     held = np.isin(every, split.draw(prompts, [rows["answer_key"] for rows in sources], count, seed))
-    if (
-        earlier
-        and kept.any()
-        and np.isin(recorded, np.concatenate([p.tokens.rows["key"] for p in parts])).mean() >= 0.5
-    ):
+    present = np.concatenate([part.tokens.rows["key"] for part in parts])
+    if earlier and kept.any() and np.isin(recorded, present).mean() >= 0.5:
         notes.append(f"The {_rows(kept.sum())} that {earlier.folder.path} held out stay held out.")
         is_new = np.concatenate([np.full(len(rows), not np.isin(rows["key"], recorded).any()) for rows in sources])
         held = kept | (held & is_new)
         # Format 1 trained on the other answers to a held-out prompt.
         held = held if earlier.is_format1 else np.isin(every, every[held])
         return HeldOut(np.unique(keys[held]), every[held])
-    if earlier and not earlier.folder.read_run().data["eval_examples"]:
+    if earlier and not earlier.record.data["eval_examples"]:
         notes.append(f"{earlier.folder.path} held nothing out. If it had this data, the held-out loss will flatter.")
     if held.sum() < count / 2:
         notes.append(

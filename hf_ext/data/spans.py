@@ -96,7 +96,8 @@ class Renderer:
                 raise
             self._spelled(conversation.messages[1:], conversation.tools)  # This raises any other cause.
             raise _left_out(conversation.messages, 0, "text") from None
-        if not conversation.tools and all(map(_is_plain, messages)):
+        plain = all(len(m) == 2 and "content" in m and "</think>" not in m["content"] for m in messages)
+        if plain and not conversation.tools:
             # Plain rows with the same roles mostly differ only in their text, which spares the second render.
             forms, stops = self._layout(tuple(m["role"] for m in messages), tuple(conversation.answers))
             written = [message["content"] for message in messages]
@@ -300,10 +301,6 @@ def _partly(text: str, start: int, end: int, content: str, stretches: list[tuple
         if (begin := max(at, zero + begin)) < (stop := min(last, zero + stop)):
             spans.append((start if begin == first else begin, at := stop))
     return [*spans, (last, end)] if last < end else spans
-
-
-def _is_plain(message: Message) -> bool:
-    return len(message) == 2 and "content" in message and "</think>" not in message["content"]
 
 
 def _shared_start(one: str, other: str) -> str:

@@ -1,7 +1,5 @@
 """Which rows are held out: a fair sample of the distinct prompts, or the rows that an earlier run held out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,26 +10,19 @@ from hf_ext.outputs.folder import OutputFolder
 ROWS_FOR_EACH_LABEL = 5  # Answers count as labels when each has this many prompts on average.
 
 
-@dataclass(frozen=True)
 class EarlierSplit:
-    """The held-out rows of a stored run. `keys` finds their hashes, given the rows of each training source."""
+    """The held-out rows of a stored run. With `own` this is that very run, and not one that goes on from its model."""
 
-    folder: OutputFolder
-    keys: Callable[[list[np.ndarray]], np.ndarray]
-    own: bool  # Whether this is that very run, and not one that goes on from its model.
-    is_format1: bool  # Whether it began in that format.
+    def __init__(self, folder: OutputFolder, own: bool = True) -> None:
+        self.folder, self.own, self.record = folder, own, folder.read_run()
+        self.is_format1 = self.record.format_version == 1 or self.record.data["began_in_format_1"]
+        self.keeps_format1_order = own and self.is_format1
 
-    @property
-    def keeps_format1_order(self) -> bool:
-        return self.own and self.is_format1
-
-
-def earlier_split(folder: OutputFolder, own: bool = True) -> EarlierSplit:
-    record = folder.read_run()
-    if record.format_version == 1:
-        return EarlierSplit(folder, lambda sources: format1.held_out_keys(folder, sources), own, True)
-    keys = np.array([int(key, 16) for key in record.data["held_out"]], np.uint64)
-    return EarlierSplit(folder, lambda sources: keys, own, record.data["began_in_format_1"])
+    def keys(self, sources: list[np.ndarray]) -> np.ndarray:
+        """Their hashes, given the rows of each training source."""
+        if self.record.format_version == 1:
+            return format1.held_out_keys(self.folder, sources)
+        return np.array([int(key, 16) for key in self.record.data["held_out"]], np.uint64)
 
 
 def prompts_of(sources: list[np.ndarray], count: int) -> list[np.ndarray]:

@@ -15,7 +15,10 @@ from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any
 
+import torch.distributed as dist
+
 from hf_ext.system.errors import RunError
+from hf_ext.system.ranks import gather
 
 WORTH_A_FORK = 4  # chunks
 MOST_PROCESSES = 8  # One reader cannot feed more.
@@ -47,10 +50,6 @@ def map_chunks(function: Callable[[Any], Any], chunks: Iterable[Any], processes:
 
 def map_over_ranks(function: Callable[[Any], Any], chunks: Iterable[Any], processes: int) -> Iterator[Any]:
     """The ranks take the chunks in turn, and each gets every result. All of them must draw on this in step."""
-    import torch.distributed as dist
-
-    from hf_ext.system.ranks import gather
-
     if not dist.is_initialized():
         yield from map_chunks(function, chunks, processes)
         return
@@ -129,7 +128,5 @@ def _work(function: Callable[[Any], Any], pipe: Any) -> None:
 
 def _leave_with_parent() -> None:
     """An orphan would wait for work for ever, and keep the cache's lock, which it inherited."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)

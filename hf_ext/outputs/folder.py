@@ -18,8 +18,8 @@ from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import Checkpoint, commit_staged, list_checkpoints
 from hf_ext.outputs.owned import MODEL_FILES
 from hf_ext.system.atomic import atomic, write_text
+from hf_ext.system.digest import find_moved
 from hf_ext.system.errors import UserError
-from hf_ext.system.moved import find_moved
 
 FORMAT_VERSION = 2  # data/format1.py opens the data of the one before
 _DATA = ("dataset", "eval_dataset")
@@ -221,10 +221,6 @@ def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
-
-
-def rows_folder(digest: str) -> str:
-    return f"rows-{digest[:16]}"
 
 
 def stored_name(path: str) -> Path | None:

@@ -33,10 +33,6 @@ def bundled_path(name: str) -> Path:
     raise UserError(f'There is no recipe "{name}". {advice}')
 
 
-def bundled_text(name: str) -> str:
-    return bundled_path(name).read_text(encoding="utf-8")
-
-
 def trl_templates() -> dict[str, Path]:
     """The chat templates that TRL ships, found without importing it."""
     trl = find_spec("trl")

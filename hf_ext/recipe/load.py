@@ -49,6 +49,7 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
     training = {name: value for name, value in values.items() if name not in OWN_KEYS}
     training |= {"logging_nan_inf_filter": False, "save_total_limit": values["save_total_limit"] or None}
     settings = as_written({name: value for name, value in values.items() if name not in _NOT_RECORDED})
+    written = {todays_name(name): value for layer in layers for name, value in layer.values.items()}
     return Recipe(
         name=file.path.stem if file.path else "run",
         model=model,
@@ -56,7 +57,7 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
         run=run,
         training=training,
         settings=settings,
-        unexpanded={name: value for name, value in _unexpanded(layers).items() if name in settings},
+        unexpanded={name: value for name, value in written.items() if name in settings and variables_in({name: value})},
         files=tuple(layer.path for layer in layers if layer.path),
     )
 
@@ -82,11 +83,6 @@ def changed_settings(recipe: Recipe) -> dict[str, Any]:
     """The settings that differ from the runner's defaults."""
     defaults = _defaults(recipe.settings)
     return {name: value for name, value in recipe.settings.items() if value != defaults.get(name)}
-
-
-def _unexpanded(layers: list[Layer]) -> dict[str, Any]:
-    written = {todays_name(name): value for layer in layers for name, value in layer.values.items()}
-    return {name: value for name, value in written.items() if variables_in({name: value})}
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

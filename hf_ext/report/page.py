@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader
 
 from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.outputs.named import check_named, inputs_of, replacing_named
-from hf_ext.outputs.owned import may_write_signed, signed, write_signed
+from hf_ext.outputs.owned import may_write_signed, read_json, signed, write_signed
 from hf_ext.recipe.objectives import Objective, objective_named
 from hf_ext.report.excerpts import shorten
 from hf_ext.report.verdict import score_line, shown, tables
@@ -107,13 +107,6 @@ class ShownRun:
     state: dict[str, Any]
     samples: dict[str, Any]
 
-    @classmethod
-    def read(cls, folder: OutputFolder, label: str) -> "ShownRun":
-        samples = json.loads(folder.samples.read_bytes()) if folder.samples.exists() else {}
-        return cls(
-            label, folder.read_run(), folder.read_recipe(), folder.read_metrics(), folder.read_trainer_state(), samples
-        )
-
     def logged(self, key: str) -> list[Point]:
         return [(row["step"], row[key]) for row in self.state.get("log_history", []) if _finite(row.get(key))]
 
@@ -153,10 +146,12 @@ class ShownRun:
 def read_runs(output_dirs: Sequence[str | os.PathLike[str]]) -> list[ShownRun]:
     folders = [OutputFolder(output_dir) for output_dir in output_dirs]
     names = Counter(folder.path.resolve().name for folder in folders)
-    return [
-        ShownRun.read(folder, name if names[name := folder.path.resolve().name] == 1 else str(folder.path))
-        for folder in folders
-    ]
+    runs = []
+    for run in folders:
+        label = name if names[name := run.path.resolve().name] == 1 else str(run.path)
+        records = run.read_run(), run.read_recipe(), run.read_metrics(), run.read_trainer_state()
+        runs.append(ShownRun(label, *records, read_json(run.samples)))
+    return runs
 
 
 def write_report(output_dirs: Sequence[str | os.PathLike[str]], output: str | Path | None = None) -> Path:

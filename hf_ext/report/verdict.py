@@ -34,9 +34,8 @@ def judge(scores: dict[str, Any], losses_before: list[float], losses_after: list
     direction, measure = by_loss, "held-out loss"
     if compared and ((by_score := change(scores["base"]["marks"], scores["trained"]["marks"])) or by_loss >= 0):
         direction, measure, rows = by_score, "score", scores["trained"]["rows"]
-    word = {1: "better", -1: "worse", 0: "no clear change" if rows >= ENOUGH_ROWS else "too few rows to tell"}[
-        direction
-    ]
+    unclear = "no clear change" if rows >= ENOUGH_ROWS else "too few rows to tell"
+    word = {1: "better", -1: "worse", 0: unclear}[direction]
     counted = _rows(rows, scores if measure == "score" else {})
     summary = f"{word.capitalize()}, by the {measure} of {counted} before and after training."
     advice = []

@@ -17,7 +17,6 @@ from hf_ext.answers.exam import scorer_name
 from hf_ext.data.cache import cache_root
 from hf_ext.data.read.in_memory import plain, plain_rows
 from hf_ext.outputs import owned
-from hf_ext.outputs.folder import rows_folder
 from hf_ext.recipe.fields import Source
 from hf_ext.recipe.precedence import value_in
 from hf_ext.recipe.reading import REMARKS, Layer, with_parents
@@ -117,7 +116,7 @@ def _write(name: str, rows: Iterator[dict[str, Any]], cache_dir: str | None) -> 
         if not lines.tell():
             raise UserError(f"{name} has no rows. Give it some.")
         entry = root / digest.hexdigest()
-        file = entry / rows_folder(entry.name) / f"{name}.jsonl"
+        file = entry / f"rows-{entry.name[:16]}" / f"{name}.jsonl"
         with FileLock(entry.with_suffix(".lock")):  # Ranks and the runs of a sweep share it.
             if file.name not in owned.written_files(file.parent):
                 shutil.rmtree(entry, ignore_errors=True)

@@ -11,7 +11,7 @@ from hf_ext.data import format1
 from hf_ext.data.order import StepBatches
 from hf_ext.data.prepare import PreparedData, prepare_data
 from hf_ext.data.questions import require_answers
-from hf_ext.data.split import EarlierSplit, earlier_split
+from hf_ext.data.split import EarlierSplit
 from hf_ext.data.whole_steps import WholeSteps
 from hf_ext.engines.settings import LARGEST_BATCH, examples_per_step
 from hf_ext.model.identity import at_commits, newest_commits
@@ -100,7 +100,7 @@ def _of_earlier_run(recipe: Recipe) -> Inputs | None:
         must_match = goes_on and files[0] == files[1]
         pinned = _at_commits(recipe, record.commits)
         try:
-            tokenizer, data = prepare(pinned, earlier_split(folder))
+            tokenizer, data = prepare(pinned, EarlierSplit(folder))
         except UserError as error:
             raise format1.refusal(folder, error) if must_match else error from None
         if record.has_data(data.fingerprint, asdict(data.summary)):
@@ -114,7 +114,7 @@ def _of_earlier_run(recipe: Recipe) -> Inputs | None:
 
 
 def inherited_split(recipe: Recipe) -> EarlierSplit | None:
-    return earlier_split(run, own=False) if (run := continued_run(recipe)) else None
+    return EarlierSplit(run, own=False) if (run := continued_run(recipe)) else None
 
 
 def _at_commits(recipe: Recipe, commits: dict[str, str]) -> Recipe:

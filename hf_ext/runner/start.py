@@ -32,10 +32,10 @@ from hf_ext.runner.starting_point import knows_parts, refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.ending import Signals
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import own_rank, rank_count
 from hf_ext.system.ranks import failing_together, from_rank_zero, gather, however_long
-from hf_ext.system.signals import Signals
 
 SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a file was absent.
 _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed")
@@ -44,6 +44,7 @@ _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets
 @contextmanager
 def open_folder(recipe: Recipe, inputs: Inputs) -> Iterator[Claim]:
     """The ranks meet. Rank 0 chooses the folder and the checkpoint, and holds the lock."""
+    run = recipe.run
     join_ranks(recipe.training)
     with ExitStack() as held:
         claim: Any = None
@@ -51,7 +52,8 @@ def open_folder(recipe: Recipe, inputs: Inputs) -> Iterator[Claim]:
             if is_rank_zero():
                 claim = claim_folder(Attempt(recipe, _first_record(recipe, inputs), inputs.data.train), held)
                 if not claim.record.trained:
-                    _check_repos(recipe)
+                    for repo in filter(None, (run.hub_model_id, run.hub_merged_model_id) if run.push_to_hub else ()):
+                        check_hub(repo, run.hub_private_repo, run.hub_token)
                     start_trackers(recipe, claim, held)
         claim = from_rank_zero(claim)
         if recipe.training.get("save_strategy") != "no":
@@ -60,7 +62,7 @@ def open_folder(recipe: Recipe, inputs: Inputs) -> Iterator[Claim]:
         if len(set(gather(inputs.data.summary.stream_head or inputs.data.fingerprint))) > 1:
             raise UserError("The ranks have different data. Give each all of the rows, in the same order.")
         if claim.record.trained:
-            advice = "" if recipe.run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
+            advice = "" if run.overwrite_output_dir else " To train it again, pass --overwrite_output_dir."
             say(f"{claim.folder.path} is already trained.{advice}")
         yield claim
 
@@ -206,9 +208,3 @@ def _require_shared(claim: Claim) -> None:
         "checkpoints could not be resumed. Put output_dir on a file system that all nodes share, "
         'or set save_strategy to "no".'
     )
-
-
-def _check_repos(recipe: Recipe) -> None:
-    run = recipe.run
-    for repo in filter(None, (run.hub_model_id, run.hub_merged_model_id) if run.push_to_hub else ()):
-        check_hub(repo, run.hub_private_repo, run.hub_token)

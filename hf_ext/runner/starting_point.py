@@ -19,8 +19,8 @@ from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
 from hf_ext.recipe.reading import Layer, read_layers
 from hf_ext.recipe.values import HUB_ID, as_written
 from hf_ext.system.console import is_rank_zero, say
+from hf_ext.system.digest import find_moved, weights_fingerprint
 from hf_ext.system.errors import UserError
-from hf_ext.system.moved import find_moved, weights_fingerprint
 
 _BASE = "model_name_or_path"
 _SHAPE = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "bias": "lora_bias"}
@@ -62,10 +62,8 @@ def adapter_config(name: str, cache_dir: str | None = None) -> dict[str, Any]:
 
 def adapter_shape(config: dict[str, Any]) -> dict[str, Any]:
     shape = {key: config[name] for name, key in _SHAPE.items() if name in config}
-    return {
-        key: sorted(value) if key == "lora_target_modules" and isinstance(value, list) else value
-        for key, value in shape.items()
-    }
+    targets = shape.get("lora_target_modules")
+    return shape | {"lora_target_modules": sorted(targets)} if isinstance(targets, list) else shape
 
 
 def stock_settings(checkpoint: Path) -> dict[str, Any]:

@@ -38,11 +38,7 @@ def start_trackers(recipe: Recipe, claim: Claim, held: ExitStack) -> None:
     if set(names) - {"tensorboard"}:
         held.enter_context(replaced((sys, "argv", ["hf-ext"])))  # Trackers record the command line.
     if "wandb" in names:
-        import wandb
-
-        if "WANDB_SERVICE" not in os.environ:  # Its helper process is about to start, and would stay.
-            held.callback(wandb.teardown)
-        held.callback(_start_wandb(recipe, claim).finish)
+        _start_wandb(recipe, claim, held)
 
 
 def direct_trackers(trainer: Any, recipe: Recipe, claim: Claim) -> None:
@@ -104,13 +100,15 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(part)
 
 
-def _start_wandb(recipe: Recipe, claim: Claim) -> Any:
+def _start_wandb(recipe: Recipe, claim: Claim, held: ExitStack) -> None:
     """Upstream's callback logs to the run that is open. Under our id, a resumed run is one run there too."""
     import wandb
 
+    if "WANDB_SERVICE" not in os.environ:  # Its helper process is about to start, and would stay.
+        held.callback(wandb.teardown)
     public = public_settings(recipe.settings, recipe.unexpanded)
     try:
-        return wandb.init(
+        run = wandb.init(
             project=recipe.run.wandb_project or os.environ.get("WANDB_PROJECT", "hf_ext"),
             entity=recipe.run.wandb_entity,
             name=public.get("run_name", f"{recipe.name}-{claim.record.run_id}"),
@@ -122,6 +120,7 @@ def _start_wandb(recipe: Recipe, claim: Claim) -> Any:
         )
     except wandb.Error as error:
         raise UserError(f"report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+    held.callback(run.finish)
 
 
 class EventWriter:

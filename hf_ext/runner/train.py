@@ -7,7 +7,7 @@ from hf_ext.data.prepare import PreparedData
 from hf_ext.export.base_files import origin_of_run
 from hf_ext.export.final import export_final
 from hf_ext.outputs import owned
-from hf_ext.runner.loop.divergence import check_weights, diverged
+from hf_ext.runner.loop.divergence import Diverged, check_weights
 from hf_ext.runner.loop.step_end import RunLoop
 from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.step.memory.budget import peak_bytes
@@ -27,7 +27,7 @@ def train(trainer: RunLoop, data: PreparedData) -> None:
     state = trainer.state
     with trainer.last_good.named():
         if trainer.run_state["skipped_steps"] and not trainer.run_state["loss_steps"]:
-            raise diverged("no step had a finite loss and gradient")
+            raise Diverged("no step had a finite loss and gradient")
         check_weights(trainer.model, state.global_step)
         restored = trainer.args.load_best_model_at_end and state.best_model_checkpoint
         final_step = state.best_global_step if restored else state.global_step
@@ -35,7 +35,7 @@ def train(trainer: RunLoop, data: PreparedData) -> None:
             trainer.measure_held_out()
         metrics = _metrics(trainer) | {"final_step": final_step}
         if not math.isfinite(metrics.get("eval_loss", 0)):
-            raise diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
+            raise Diverged(f"the held-out loss after step {final_step} is {metrics['eval_loss']}")
     trainer.say_if_16_bits_lose_the_gain(metrics)
     records.take_over()
     if claim.record.extending and trainer.recipe.model.finetune_type == "full" and trainer.is_world_process_zero():

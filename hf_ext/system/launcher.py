@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -55,3 +56,11 @@ def follow_launcher(is_training: Callable[[], bool]) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="follow-launcher", daemon=True).start()
+
+
+def appear(store: Any, keys: list[str], seconds: float) -> bool:
+    """Wait for `keys`. The store's own wait is deaf to signals, and logs its time-out as an error."""
+    deadline = time.monotonic() + seconds
+    while not (found := store.check(keys)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return found

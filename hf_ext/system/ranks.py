@@ -20,6 +20,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from hf_ext.system.errors import RunError, naming_full_disk
+from hf_ext.system.launcher import appear
 
 T = TypeVar("T")
 # Ranks in lockstep that meet the same error do so within this time of each other.
@@ -149,14 +150,6 @@ def end_group(orderly: bool) -> None:
 def is_first(event: str) -> bool:
     """Whether no other rank has come here. This one waits for none."""
     return not dist.is_initialized() or _store().add(event, 1) == 1
-
-
-def appear(store: dist.Store, keys: list[str], seconds: float) -> bool:
-    """Wait for `keys`. The store's own wait is deaf to signals, and logs its time-out as an error."""
-    deadline = time.monotonic() + seconds
-    while not (found := store.check(keys)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return found
 
 
 def _store() -> dist.Store:

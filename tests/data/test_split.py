@@ -1,13 +1,13 @@
 import random
 from collections import Counter
+from dataclasses import asdict
 
-import numpy as np
 import pytest
 
 from hf_ext.data.order import StepBatches
 from hf_ext.data.prepare import prepare_data
 from hf_ext.data.split import EarlierSplit
-from hf_ext.outputs.folder import OutputFolder
+from hf_ext.outputs.folder import OutputFolder, RunRecord
 from hf_ext.recipe.fields import DataArguments
 from tests.data.rows import answers, assistant, pairs, user
 
@@ -97,10 +97,11 @@ def test_inherited_rows_bring_their_prompts_and_a_new_source_gets_its_own(write,
         return prepare_data(data, tokenizer, max_length=99, seed=len(files), cache_dir=str(tmp_path), earlier=earlier)
 
     first = held_out([write(pairs(40))])
-    keys = np.array([int(key, 16) for key in first.summary.held_out], np.uint64)
+    run = OutputFolder(tmp_path / "first")
+    run.write_run(RunRecord(run_id="first", name="first", data_fingerprint="", data=asdict(first.summary)))
     again = [{**row, "answer": f"{row['answer']} too"} for row in pairs(40)]
     files = [write(pairs(40) + again, "more.jsonl"), write(pairs(400, "new"), "new.jsonl")]
-    second = held_out(files, EarlierSplit(OutputFolder("first"), lambda sources: keys, own=False, is_format1=False))
+    second = held_out(files, EarlierSplit(run, own=False))
     before = sides(tokenizer, first)[1]
     assert sorted(answers(tokenizer, second.eval["more.jsonl"])) == sorted([*before, *(f"{a} too" for a in before)])
     assert len(second.eval["new.jsonl"]) == pytest.approx(40, abs=2)

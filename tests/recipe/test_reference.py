@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from hf_ext.recipe.catalog import SCHEMA, bundled_recipes, bundled_text
+from hf_ext.recipe.catalog import SCHEMA, bundled_path, bundled_recipes
 from hf_ext.recipe.load import load_recipe
 from hf_ext.recipe.upstream import OWN_KEYS
 from tests.recipe.generated import PAGE, page_text, schema_text
@@ -24,7 +24,7 @@ def test_the_schema_and_the_keys_page_are_up_to_date():
 
 def test_the_schema_accepts_the_bundled_recipes_and_source_objects(editor):
     for name in bundled_recipes():
-        editor.validate(json.loads(bundled_text(name)))
+        editor.validate(json.loads(bundled_path(name).read_text()))
     editor.validate({"dataset": ["a/b", {"path": "c/d", "weight": 2}], "max_steps": -1, "lr": 1e-4})
 
 

@@ -2,7 +2,7 @@ import glob
 
 import pytest
 
-from hf_ext.recipe.catalog import bundled_text
+from hf_ext.recipe.catalog import bundled_path
 from hf_ext.recipe.fields import Source
 from hf_ext.recipe.load import load_recipe
 
@@ -83,7 +83,9 @@ def test_two_different_matches_are_refused_with_both_named(write, refusal):
 
 
 def test_a_printed_copy_of_a_bundled_recipe_finds_its_sample_data(write):
-    assert load_recipe([write("my.json", bundled_text("sft_qlora"))]).data == load_recipe(["sft_qlora"]).data
+    assert (
+        load_recipe([write("my.json", bundled_path("sft_qlora").read_text())]).data == load_recipe(["sft_qlora"]).data
+    )
 
 
 @pytest.mark.parametrize("name", ["zero3", "zero3.json", "ds_configs/zero3.json"])

@@ -87,12 +87,10 @@ class Choice:
         self.leave("as named for another split", lambda name: name not in chosen)
 
     def _leave_descriptions(self) -> None:
-        def is_record(name: str) -> bool:
-            saved = Path(name).name == "state.json" and name.replace("state.json", "dataset_info.json") in self.listing
-            return saved or bool(RECORD.match(name))
 
         why = "as a description of the data"
-        self.leave(why, is_record)
+        states = {name.replace("dataset_info.json", "state.json") for name in self.listing if RECORD.match(name)}
+        self.leave(why, lambda name: RECORD.match(name) or name in states)
         # Among documents, license.txt and guide/README.md are pages like any other.
         if self._has_rows():
             self.leave(why, lambda name: re.match(ABOUT.pattern, Path(name).name, re.IGNORECASE))

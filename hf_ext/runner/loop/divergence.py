@@ -14,11 +14,11 @@ from hf_ext.system.ranks import gather_numbers
 
 MAX_SKIPS = 5
 MAX_SCALER_SKIPS = 40  # fp16's loss scale halves at each, so by then no scale is small enough.
-_ADVICE = "Lower learning_rate, or train in bf16 or float32 if this was fp16."
 
 
 class Diverged(RunError):
-    pass
+    def __str__(self) -> str:
+        return f"Training diverged: {self.args[0]}. Lower learning_rate, or train in bf16 or float32 if this was fp16."
 
 
 class DivergenceGuard:
@@ -65,7 +65,7 @@ class DivergenceGuard:
     def stop_if_diverged(self, step: int) -> None:
         if self._skips >= MAX_SKIPS or self._scaler_skips >= MAX_SCALER_SKIPS:
             first = step - max(self._skips, self._scaler_skips) + 1
-            raise diverged(f"from step {first} to step {step} no loss and gradient were both finite")
+            raise Diverged(f"from step {first} to step {step} no loss and gradient were both finite")
 
 
 class LastGood:
@@ -134,8 +134,4 @@ def check_weights(model: Any, step: int) -> None:
     shards = [shard.to_local() if hasattr(shard, "to_local") else shard for shard in shards]
     largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
     if not gather_numbers([largest.item()]).isfinite().all():
-        raise diverged(f"after step {step} some weights are not finite, so they were not saved")
-
-
-def diverged(how: str) -> Diverged:
-    return Diverged(f"Training diverged: {how}. {_ADVICE}")
+        raise Diverged(f"after step {step} some weights are not finite, so they were not saved")
