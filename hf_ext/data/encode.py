@@ -144,9 +144,12 @@ class Encoder:
         except RowError as error:
             raise RowError(f"{error} {template_advice(renderer, item, shape.template_kwargs)}") from None
         _utf8(rendered.text)
-        if getattr(self.tokenizer, "sanitize_control_tokens", False):
-            self._check_sanitized(item)
-        return self._content_key(item.messages, item.tools), rendered
+        content = self._content(item.messages, item.tools)
+        # Such a tokenizer spells out control tokens in a message, and gives no offsets when it does.
+        sanitizes = getattr(self.tokenizer, "sanitize_control_tokens", False)
+        if sanitizes and (token := next((each for each in self.tokenizer.all_special_tokens if each in content), None)):
+            raise RowError(f"a message holds {token}, which this tokenizer does not allow in text. Remove it.")
+        return _key(content.encode(errors="replace")), rendered
 
     def _traits(self, conversation: Any, rendered: Rendered, last: slice | None) -> dict[str, Any]:
         messages = conversation.messages
@@ -165,8 +168,8 @@ class Encoder:
             "answered": last.stop,
         }
 
-    def _content_key(self, messages: list[Message], tools: Tools = None) -> int:
-        return _key(self._content(messages, tools).encode(errors="replace"))
+    def _content_key(self, messages: list[Message]) -> int:
+        return _key(self._content(messages, None).encode(errors="replace"))
 
     def _content(self, messages: list[Message], tools: Tools) -> str:
         parts = [json.dumps(tools, default=str)] if tools else []
@@ -174,12 +177,6 @@ class Encoder:
             parts += [message["role"], message.get("content", "").strip().replace(self.separator, "\n\n")]
             parts += [str(call["function"]) for call in message.get("tool_calls", ())]
         return "\0".join(parts)
-
-    def _check_sanitized(self, conversation: Conversation) -> None:
-        """Such a tokenizer spells out control tokens in a message, and gives no offsets when it does."""
-        content = self._content(conversation.messages, conversation.tools)
-        if token := next((token for token in self.tokenizer.all_special_tokens if token in content), None):
-            raise RowError(f"a message holds {token}, which this tokenizer does not allow in text. Remove it.")
 
     def _mask(self, answers: list[slice], text: Text) -> tuple[np.ndarray, np.ndarray]:
         if self.train_on == "all":

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from hf_ext.data.prompting import Prompting
+from hf_ext.data.spans import SLOT
 from hf_ext.export.public import LOCAL, entries, hub_id, is_local, public_prompting, public_settings, source_names
 from hf_ext.model.classes import auto_name
 from hf_ext.outputs.folder import OutputFolder
@@ -69,7 +70,6 @@ inputs = tokenizer.apply_chat_template(
 )
 output = model.generate(**inputs, max_new_tokens=256, do_sample=False)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
-_SLOT = "zq7c1e9ff"  # text that no template holds
 
 
 def write_card(output_dir: str | Path) -> None:
@@ -163,11 +163,11 @@ def loader(folder: Path) -> str:
 def asking(prompting: Prompting) -> str:
     """Users' text goes in as `repr`, which is one line and one literal: it can neither run nor end the code block."""
     names = prompting.fields or ["question"]
-    slots = {name: f"{_SLOT}{number}{_SLOT}" for number, name in enumerate(names)}
+    slots = {name: f"{SLOT}{number}{SLOT}" for number, name in enumerate(names)}
     request = prompting.request(slots if prompting.fields else slots["question"])
 
     def code(text: str) -> str:
-        pieces = enumerate(text.split(_SLOT))
+        pieces = enumerate(text.split(SLOT))
         return " + ".join(f"row[{names[int(piece)]!r}]" if n % 2 else repr(piece) for n, piece in pieces if piece)
 
     messages = [f"    {{'role': {each['role']!r}, 'content': {code(each['content'])}}}," for each in request.messages]

@@ -8,16 +8,16 @@ from typing import Any
 
 from hf_ext.outputs.folder import RunRecord
 from hf_ext.recipe.keys import from_text
+from hf_ext.recipe.values import HUB_ID
 
 LOCAL = "<local path>"
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-[^}]*)?\}")
 
 
 def names_local_file(key: str, text: str) -> bool:
     """For a model's own configs, in which a label, a token or a template may look like anything."""
     if key in ("path", "dataset", "eval_dataset") or key.endswith("name_or_path"):
-        return bool(text) and (os.path.exists(text) or not _HUB_ID.fullmatch(text))
+        return bool(text) and (os.path.exists(text) or not HUB_ID.fullmatch(text))
     if key.endswith(("_dir", "_file", "_path", "_checkpoint")):
         beside = "/" not in text and os.path.isfile(text)  # A config names the files beside it in this way.
         return text.startswith(("/", "~", "./", "../")) or (os.path.exists(text) and not beside)
@@ -67,7 +67,7 @@ def public_prompting(settings: dict[str, Any], record: RunRecord) -> dict[str, A
 def hub_id(public: Any) -> str | None:
     """The repo that one of the `public_settings`, or an entry of its data, names."""
     name = public.get("path") if isinstance(public, dict) else public
-    return name if isinstance(name, str) and _HUB_ID.fullmatch(name) else None
+    return name if isinstance(name, str) and HUB_ID.fullmatch(name) else None
 
 
 def entries(value: Any) -> list[Any]:

@@ -67,8 +67,10 @@ def load_model(
     config = _config(model, tokenizer)
     if checkpoint and model.finetune_type != "full":
         as_adapted(config, checkpoint)
-    elif checkpoint and not knows_parts and _saved_kind(checkpoint) != config.model_type:
-        as_text_class(config)
+    elif checkpoint and not knows_parts:
+        file = checkpoint / "config.json"
+        if not file.exists() or json.loads(file.read_bytes())["model_type"] != config.model_type:
+            as_text_class(config)
     # DeepSpeed keeps the fp32 copy of trained weights itself, and wants the model in the compute type.
     dtype = compute if args.deepspeed else _weight_dtype(model, compute)
     options = {"dtype": dtype, **_attention(model, config, args.device, compute)}
@@ -148,11 +150,6 @@ def _config(model: ModelArguments, tokenizer: Any) -> Any:
         folder = adapter_files(model, weights=True)
         fetch("adapter_name_or_path", adapter, lambda: as_adapted(config, folder))
     return config
-
-
-def _saved_kind(checkpoint: Path) -> str | None:
-    file = checkpoint / "config.json"
-    return json.loads(file.read_bytes())["model_type"] if file.exists() else None
 
 
 def _with_frozen_towers(base: Any) -> Any:
