@@ -84,8 +84,8 @@ class Exam:
             marks = [math.nan if mark is None else float(mark) for mark in given]
         except Exception as error:  # It is the user's program.
             raise UserError(
-                f"The scorer {scorer_name(self.scorer)} failed ({type(error).__name__}: {error}). It must take "
-                "prompts, completions and **columns, and return a list of numbers."
+                f"The scorer {scorer_name(self.scorer)} failed ({type(error).__name__}: {error}). It is given "
+                "prompts, completions and **columns, and must return a list of numbers."
             ) from error
         if len(marks) != len(rows) or (some and not any(map(math.isfinite, marks))):
             raise UserError(f"The scorer {scorer_name(self.scorer)} must return a number for each of {len(rows)} rows.")

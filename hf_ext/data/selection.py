@@ -163,7 +163,7 @@ def summarize(
     counts = [part.tokens.examples[part.examples_of(part.train_rows)] for part in parts]
     sources = [_source_summary(part, own) for part, own in zip(parts, counts, strict=True)]
     for part, source in zip(parts, sources, strict=True):
-        notes = notes + part.feed.notes + part.tokens.findings.notes + _notes(source, max_length, streaming)
+        notes = notes + part.feed.notes + part.tokens.findings.notes + _notes(source, part, max_length, streaming)
     bad = sum(source.undesirable for source in sources)
     good = sum(source.examples for source in sources) - bad
     if parts[0].feed.objective.example == "marked answer":
@@ -213,11 +213,12 @@ def _source_summary(part: Selection, counts: np.ndarray) -> SourceSummary:
     )
 
 
-def _notes(source: SourceSummary, max_length: int, streaming: bool) -> list[str]:
+def _notes(source: SourceSummary, part: Selection, max_length: int, streaming: bool) -> list[str]:
+    lack = "no two answers that differ" if part.tokens.examples["rejected"].any() else "nothing to train on"
     places = ", ".join(dict.fromkeys(source.dropped_at)) + (", ..." if source.dropped > len(source.dropped_at) else "")
     lines = [
         (source.cut, f"{_rows(source.cut)} cut at max_length {max_length}"),
-        (source.dropped, f"{_rows(source.dropped)} dropped, with nothing to train on within max_length: {places}"),
+        (source.dropped, f"{_rows(source.dropped)} dropped, with {lack} within max_length: {places}"),
         (source.duplicates, f"{_rows(source.duplicates)} the same as an earlier row, and kept"),
         (source.reasoning_removed, f"earlier answers whose reasoning the template removes: {source.reasoning_removed}"),
         (source.weight > 1 and not streaming, f"an epoch goes through it {source.weight:g} times, by its weight"),

@@ -170,8 +170,8 @@ def _fit_engine_to_model(settings: dict[str, Any], model: ModelArguments) -> Non
 
 
 def _may_leave_weights_unused(config: Any) -> bool:
-    """Whether DDP must search each pass's graph for them: under experts, dropped layers or a vision tower."""
-    signs = ("expert", "layerdrop", "cross_attention", "vision", "audio")
+    """Whether DDP must search each pass's graph for them: under experts, dropped layers, towers or indexers."""
+    signs = ("expert", "layerdrop", "cross_attention", "vision", "audio", "index", "kv_shared")
     return any(value and any(sign in key for sign in signs) for key, value in config.to_dict().items()) or (
         config.get_text_config() is not config
     )

@@ -146,10 +146,19 @@ def _config(model: ModelArguments, tokenizer: Any) -> Any:
             f'model_name_or_path "{model.model_name_or_path}" is quantized, so its weights cannot be trained. '
             'Set finetune_type to "qlora", or name the unquantized model.'
         )
+    elif stored_as(config) in EXPANDED and model.finetune_type == "qlora" and not _has_experts(config):
+        raise UserError(
+            f'model_name_or_path "{model.model_name_or_path}" is stored as {stored_as(config)}, which qlora cannot '
+            'quantize again. Name the unquantized model, or set finetune_type to "lora".'
+        )
     if (adapter := model.adapter_name_or_path) and has_text_class(config):
         folder = adapter_files(model, weights=True)
         fetch("adapter_name_or_path", adapter, lambda: as_adapted(config, folder))
     return config
+
+
+def _has_experts(config: Any) -> bool:
+    return any(value and "expert" in key for key, value in config.get_text_config().to_dict().items())
 
 
 def _with_frozen_towers(base: Any) -> Any:

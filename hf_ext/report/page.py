@@ -74,8 +74,8 @@ def chart(title: str, lines: Sequence[Line], steps: int) -> Chart | None:
         return None
     values = [value for line in drawn for _, value in line.points]
     # A loss that falls from 2.1 to 1.9 would look flat on an axis that starts at zero.
-    low = min(values) if title == "Loss" and min(values) < max(values) else 0
-    ticks = round_ticks(low, max(values) or 1)
+    low = min(values) if title == "Loss" and min(values) < max(values) else min(0, *values)
+    ticks = round_ticks(low, max(values) if max(values) > low else low + max(1, -low))
     steps = max(steps, 1)
     x = Axis(0, steps, [tick for tick in round_ticks(0, steps) if tick <= steps and tick == int(tick)])
     return Chart(title, drawn, x, Axis(ticks[0], ticks[-1], ticks))

@@ -65,7 +65,9 @@ def overfitting(logged: list[tuple[int, float]], final: float) -> list[str]:
 
 def flat_rewards(history: list[dict[str, Any]]) -> list[str]:
     """Advice, if GRPO had next to nothing to learn from."""
-    if min((row[key] for row in history if (key := "frac_reward_zero_std") in row), default=0) < 0.9:
+    logged = [row for row in history if "frac_reward_zero_std" in row]
+    shares = [row["frac_reward_zero_std"] if math.isfinite(row["reward"]) else 1 for row in logged]
+    if not shares or sum(shares) < 0.9 * len(shares):
         return []
     return ["Nearly always, a prompt's answers all got the same reward. Tune on answers first, or give partial credit."]
 

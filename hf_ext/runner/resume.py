@@ -111,6 +111,7 @@ class Attempt:
         saved = earlier.read_run()
         epoch = saved.data["examples"] / (saved.examples_per_step or 1)
         epoch = math.floor(epoch) if self.recipe.training.get("dataloader_drop_last") else math.ceil(epoch)
+        epoch *= self.recipe.settings.get("num_iterations", 1)
         before, now = (
             settings.get("max_steps") or math.ceil(settings["num_train_epochs"] * epoch)
             for settings in (earlier.read_recipe(), self.recipe.settings)

@@ -7,10 +7,12 @@ from hf_ext.data.prepare import PreparedData
 from hf_ext.export.base_files import origin_of_run
 from hf_ext.export.final import export_final
 from hf_ext.outputs import owned
+from hf_ext.report.verdict import flat_rewards
 from hf_ext.runner.loop.divergence import Diverged, check_weights
 from hf_ext.runner.loop.step_end import RunLoop
 from hf_ext.runner.takeover import set_earlier_merge_aside
 from hf_ext.step.memory.budget import peak_bytes
+from hf_ext.system.console import say
 from hf_ext.system.ranks import failing_together, gather_numbers
 
 
@@ -44,6 +46,8 @@ def train(trainer: RunLoop, data: PreparedData) -> None:
         trainer.bare_model.delete_adapter("ref")
     export_final(trainer, tokenizer, folder.final, data.stop_token_ids, origin)
     metrics |= trainer.scoring.finish(final_step, metrics["eval_loss"]) if data.eval else {}
+    for advice in [] if data.eval else flat_rewards(state.log_history):  # Otherwise the verdict gives it.
+        say(advice)
     with failing_together(folder.path):
         if trainer.is_world_process_zero():
             set_earlier_merge_aside(folder)

@@ -53,7 +53,9 @@ def causal_lm(model: nn.Module) -> Any:
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    return [m for m in causal_lm(model).get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+    found = [m for m in causal_lm(model).get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+    inner = {m for layer in found for child in layer.children() for m in child.modules()}
+    return [layer for layer in found if layer not in inner]
 
 
 def is_causal_lm(model: nn.Module) -> bool:
@@ -110,10 +112,13 @@ def find_parts(model: nn.Module) -> Parts:
         raise Unsupported("not every layer's attention goes through AttentionInterface")
     backbone = owners[-1] if causal.base_model is causal else causal.base_model
     kinds = list(getattr(config, "layer_types", None) or ["attention"] * len(layers))[: len(layers)]
+    if len(kinds) < len(layers):
+        raise Unsupported("the config does not name the kind of each layer")
     if unknown := set(kinds) - MIXING.keys():
         raise Unsupported(f"the model's {min(unknown)} layers would mix the examples of a row")
     find_head(causal)
-    scale = math.prod((getattr(config, key, None) or 1.0) ** power for key, power in _LOGIT_SCALES.items())
+    powers = _LOGIT_SCALES | ({"logits_scaling": 1} if config.model_type == "hyperclovax" else {})
+    scale = math.prod((getattr(config, key, None) or 1.0) ** power for key, power in powers.items())
     softcap = getattr(config, "final_logit_softcapping", None) or 0.0
     return Parts(causal, backbone, config, layers, kinds, scale, softcap, rope_limit(config))
 

@@ -5,10 +5,11 @@ import json
 import pytest
 
 from tests.engines.test_two_ranks import rows
-from tests.families import family
+from tests.families import QWEN4, TEXT, family
 from tests.model.build import saved
 from tests.runner.forked import assert_same_weights, logged, read, run
 from tests.step.test_families_flat import lively
+from tests.tiny import tiny_model
 
 ENGINES = {"zero3": {"deepspeed": "zero3"}, "fsdp": {"fsdp": True}}
 # The mixture's balancing loss is on, so each rank needs the other's choices.
@@ -44,3 +45,10 @@ def test_two_ranks_give_one_processs_weights_and_resume_bit_for_bit(alone, engin
     assert_same_weights(out / "final", expected / "final", 2e-6)
     run(keys | {"output_dir": tmp_path / "again", "resume_from_checkpoint": out / "checkpoint-1"}, ranks=2).ok()
     assert_same_weights(tmp_path / "again/final", out / "final")
+
+
+def test_ddp_trains_in_full_a_model_whose_indexer_gets_no_gradient(chat_file, tmp_path):
+    base = saved(tiny_model("qwen4_text", **TEXT | QWEN4), tmp_path / "base")
+    keys = {"model_name_or_path": base, "dataset": chat_file, "finetune_type": "full", "max_steps": 2, "eval_size": 0}
+    run(keys | {"output_dir": tmp_path / "out", "bf16": False}, ranks=2).ok()
+    assert read(tmp_path / "out/metrics.json")["steps"] == 2

@@ -79,6 +79,13 @@ def test_a_merge_that_cannot_be_made_is_refused_before_training(tmp_path, chat_f
     assert "no adapter can be merged" in capsys.readouterr().err
 
 
+def test_qlora_is_refused_on_an_fp8_base_of_which_it_would_quantize_nothing(tmp_path, chat_file, capsys):
+    base = rewritten("Llama", tmp_path / "base", dict, {"quant_method": "fp8"})
+    keys = {"model_name_or_path": base, "dataset": chat_file, "output_dir": tmp_path / "run", "bf16": False}
+    assert main(["run", *flags(keys | {"finetune_type": "qlora"})]) == 2
+    assert "Name the unquantized model" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("from_scratch", [False, True])
 def test_a_layer_past_the_last_is_kept_from_a_sharded_base_unless_training_is_from_scratch(
     tmp_path, chat_file, from_scratch

@@ -119,7 +119,8 @@ def test_a_comparison_of_different_data_says_so(learned, marked_up, tmp_path):
 def test_every_point_lies_within_its_charts_axes(seed):
     rng = random.Random(seed)
     steps, scale, spread = rng.choice([1, 2, 7, 5000]), 10 ** rng.uniform(-8, 8), rng.choice([0, 1e-6, 1])
-    points = [(step + 1, scale * (seed > 0) * (1 + spread * rng.random())) for step in range(steps)]
+    least = rng.choice([1, -0.5, -2])  # Rewards may be negative.
+    points = [(step + 1, scale * (seed > 0) * (least + spread * rng.random())) for step in range(steps)]
     drawn = chart(rng.choice(["Loss", "Learning rate"]), [Line("", 0, points)], steps)
     [line] = drawn.lines
     assert len(line.points) <= MOST_POINTS and line.points[-1][0] == steps

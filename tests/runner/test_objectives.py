@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 from hf_ext.export.push import push
 from tests.export.stand_ins import install
 from tests.hub import hub
+from tests.model.build import saved
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, command, logged, read, run, weights
 from tests.runner.kills import kill_and_rerun
-from tests.tiny import tiny_chats, tiny_tokenizer
+from tests.tiny import tiny_chats, tiny_model, tiny_tokenizer
 
 __all__ = ["hub"]
 
@@ -140,10 +141,29 @@ def test_grpos_score_is_the_held_out_reward_and_its_scorer_cannot_change(recipes
     assert "scorer was" in run(recipes["grpo"] | {"output_dir": folder, "scorer": "f1"}).output
 
 
-def test_a_grpo_run_whose_rewards_never_differ_changes_nothing_and_says_why(recipes, chat_file, tmp_path):
+@pytest.mark.parametrize("eval_size", [None, 0])
+def test_a_grpo_run_whose_rewards_never_differ_changes_nothing_and_says_why(eval_size, recipes, chat_file, tmp_path):
     keys = {"dataset": chat_file, "eval_dataset": None, "scorer": "exact", "max_steps": 2, "output_dir": tmp_path}
-    assert "all got the same reward" in run(recipes["grpo"] | keys).ok().output
+    assert "all got the same reward" in run(recipes["grpo"] | keys | {"eval_size": eval_size}).ok().output
     assert not any(tensor.any() for name, tensor in weights(tmp_path / "final").items() if "lora_B" in name)
+
+
+def test_a_scorer_that_fails_midway_loses_no_step_and_negative_rewards_are_reported(recipes, tmp_path):
+    scorer = "calls = []\ndef f(completions, **_):\n    calls.append(0)\n    assert len(calls) < LIMIT\n"
+    scorer += "    return [-1.0 - len(text) for text in completions]\n"
+    keys = {"scorer": f"{tmp_path}/reward.py:f", "eval_dataset": None, "eval_size": 0, "output_dir": tmp_path / "out"}
+    (tmp_path / "reward.py").write_text(scorer.replace("LIMIT", "3"))
+    failed = run(recipes["grpo"] | keys | {"max_steps": 3})
+    assert failed.status == 2 and "Saved step 2" in failed.output
+    (tmp_path / "reward.py").write_text(scorer.replace("LIMIT", "2"))  # There is one step left.
+    run(recipes["grpo"] | keys | {"max_steps": 3}).ok()
+    assert max(logged(tmp_path / "out", "reward").values()) < 0 and (tmp_path / "out/report.html").exists()
+
+
+def test_dropout_that_is_no_module_is_off_too(recipes, tmp_path):
+    keys = {"model_name_or_path": saved(tiny_model(attention_dropout=0.3), tmp_path / "base"), "max_steps": 1}
+    run(recipes["dpo"] | keys | {"output_dir": tmp_path / "out"}).ok()
+    assert logged(tmp_path / "out", "loss")[1] == pytest.approx(math.log(2), abs=1e-6)
 
 
 def test_prompts_without_answers_need_a_scorer_of_ones_own(recipes, tmp_path):

@@ -22,6 +22,7 @@ FLAT = {
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 3.0, **GROUPED},
     "mistral": {"sliding_window": 50, **GROUPED},
     "mixtral": EXPERTS,
+    "hyperclovax": {"logits_scaling": 0.9, **GROUPED},
     "granite": {"logits_scaling": 4.0, **GROUPED},
 }
 
@@ -69,6 +70,16 @@ def test_models_that_a_flat_row_would_change_fall_back(architecture, settings, r
     trainer = assert_parity(with_lora(model) if lora else model, tmp_path)
     assert trainer.plan is None
     assert re.search(reason, trainer.stock_reason)
+
+
+def test_layers_that_hold_layers_train_as_under_stock(tmp_path):
+    kinds = {
+        "layers_block_type": ["linear_attention", "hybrid"],
+        "n_mamba_heads": 2,
+        "mamba_d_state": 8,
+        "chunk_size": 16,
+    }
+    assert_parity(tiny_model("zamba2", **kinds), tmp_path, max_steps=1)
 
 
 def test_t5_and_a_classifier_train_as_under_stock(tmp_path):

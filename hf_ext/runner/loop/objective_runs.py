@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, cycle, islice
 from statistics import fmean
@@ -19,9 +20,10 @@ from hf_ext.runner.loop.step_end import RunLoop
 from hf_ext.runner.loop.wiring import RunConfig
 from hf_ext.step.balance import own_coefficient
 from hf_ext.step.fast_step import ExampleLoss
+from hf_ext.step.setbacks import setback
 from hf_ext.system.attributes import replaced
 from hf_ext.system.errors import UserError
-from hf_ext.system.ranks import gather
+from hf_ext.system.ranks import gather, together
 from hf_ext.trainer.dpo import DPOConfig, DPOTrainer
 from hf_ext.trainer.grpo import GRPOConfig, GRPOTrainer
 from hf_ext.trainer.kto import KTOConfig, KTOTrainer
@@ -59,6 +61,10 @@ class _RankingRun(_ObjectiveRun, Preference):
         self.held_out = {name: trl_rows(rows, recipe.objective, seed=0) for name, rows in data.eval.items()}
         rows = trl_rows(data.epochs(None), recipe.objective, recipe.data_seed)
         super().__init__(data=data, train_dataset=rows, **kwargs)
+        for own in map(vars, self.model.modules()):  # TRL finds only the dropout that is a module.
+            own.update(
+                {name: 0.0 for name, rate in own.items() if name.endswith("dropout") and isinstance(rate, float)}
+            )
 
     def measure_held_out(self) -> None:
         with self._outliving_full_memory():
@@ -114,7 +120,9 @@ class GRPORun(_ObjectiveRun, GRPOTrainer):
         exam = replace(self.exam, questions=[self.exam.questions[int(number)] for number in prompts])
         ends = self.eos_token_ids
         replies = [exam.reply(ids[:-1] if ids[-1] in ends else ids, ids[-1] not in ends) for ids in completion_ids]
-        return exam.marks(replies, some=False)
+        saving = self._saving_on_failure() if self.model.training else nullcontext()
+        with saving, together(setback, self.args.world_size):
+            return exam.marks(replies, some=False)
 
     def measure_held_out(self) -> None:
         """The loss of one step's prompts. It says too little to be worth sampling answers to all."""

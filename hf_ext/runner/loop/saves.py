@@ -1,5 +1,7 @@
 """A run's checkpoints: what goes into one, which old ones stay, and going on exactly where one stopped."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +31,15 @@ class Saves(Wiring):
         return LastGood(self.run_state, [self.claim.folder.path, *origin])
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self._saving_on_failure():  # of a stream
             return super().get_batch_samples(*args, **kwargs)
-        except RunError as error:  # A stream's, which every rank gets at the same step.
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Around what comes before a step's passes, and fails on every rank or on none."""
+        try:
+            yield
+        except RunError as error:
             step = self.state.global_step
             if step == self._initial_global_step or not self.may_save:
                 raise
