@@ -1,5 +1,7 @@
 """Every family in a flat row, against its own forward pass on each example alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -35,7 +37,8 @@ def gradients(log_probs, model):
 
 def assert_as_apart(model, examples=EXAMPLES, oracle=None):
     flat = FlatModel(model.train(), CPU)
-    Probe(flat, Request(), gradients=True).check(PLAN)
+    Probe(flat, Request(), gradients=True).check(replace(PLAN, checkpointed_layers=0, keep_attention=True))
+    flat.follow(PLAN)
     with flat.run(examples, Request()) as scores:
         found = gradients(scores["log_probs"], model)
     expected = apart((oracle or model).train(), examples)

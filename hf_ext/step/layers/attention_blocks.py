@@ -107,8 +107,8 @@ class BlockAttention:
     def _likely_peaks(self, q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
         """[heads, tokens]: about each query's highest score, to be taken off inside the matmul.
 
-        A 16-bit matmul rounds its result, so a score of 500 would be off by 1. The higher of the scores of a token's own
-        key and of its example's first brings those that matter as near to zero as the true peak does.
+        A 16-bit matmul rounds its result, so a score of 500 would be off by 1. The higher score of a token's own key
+        and its example's first brings those that matter as near to zero as the true peak does.
         """
         if q.dtype == torch.float32 or scoring.softcap:
             return q.new_zeros(q.shape[1], len(q), dtype=torch.float32)

@@ -1,6 +1,6 @@
 """The operator for a convolution or a scan along each example of a flat row, in plain PyTorch.
 
-Only its inputs are kept for the backward pass, which computes the rest again.
+Its backward pass computes again what it needs, unless there is memory to keep that.
 """
 
 from typing import Any
@@ -59,23 +59,34 @@ def _ancestors(layout: Layout, device: torch.device, reach: int) -> tuple[Tensor
     return tuple(upload(array, device) for array in (rows, table[rows].clip(0), table[rows, :, None] >= 0))
 
 
-@torch.library.custom_op("hf_ext::along_examples", mutates_args=())
 def along_examples(kind: str, inputs: list[Tensor]) -> Tensor:
     """A "convolution" or a "scan" of the row that is running. The result has the shape of the first input."""
-    current_row().calls.append(kind)
-    with torch.autocast(inputs[0].device.type, enabled=False):
-        return (Scan(*inputs) if kind == "scan" else _Convolution(*inputs)).result().contiguous()
+    return _forward(kind, inputs)[0]
 
 
-@along_examples.register_fake
-def _(kind: str, inputs: list[Tensor]) -> Tensor:
-    return inputs[0].new_empty(inputs[0].shape)
+@torch.library.custom_op("hf_ext::along_examples", mutates_args=())
+def _forward(kind: str, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """An operator's outputs have fixed shapes, so what is kept waits in the row, under the second one's address."""
+    row, ticket = current_row(), inputs[0].new_empty(1)
+    row.calls.append(kind)
+    with torch.autocast(ticket.device.type, enabled=False):
+        mixer = Scan(*inputs) if kind == "scan" else _Convolution(*inputs)
+        row.tables[ticket.data_ptr()] = mixer if row.keep and kind == "scan" else None
+        return mixer.result().contiguous(), ticket
+
+
+@_forward.register_fake
+def _(kind: str, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return inputs[0].new_empty(inputs[0].shape), inputs[0].new_empty(1)
 
 
 @torch.library.custom_op("hf_ext::along_examples_backward", mutates_args=())
-def _backward(kind: str, inputs: list[Tensor], grad: Tensor, of_second: bool) -> list[Tensor]:
+def _backward(kind: str, inputs: list[Tensor], ticket: Tensor, grad: Tensor, of_second: bool) -> list[Tensor]:
     with torch.autocast(grad.device.type, enabled=False):
-        grads = Scan(*inputs).gradients(grad) if kind == "scan" else _Convolution(*inputs).gradients(grad, of_second)
+        if kind == "scan":
+            grads = (current_row().tables.pop(ticket.data_ptr(), None) or Scan(*inputs)).gradients(grad)
+        else:
+            grads = _Convolution(*inputs).gradients(grad, of_second)
     return [each.contiguous() for each in grads]
 
 
@@ -84,13 +95,15 @@ def _(kind: str, inputs: list[Tensor], *_: Any) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in inputs]
 
 
-def _save(ctx: Any, inputs: tuple[str, list[Tensor]], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[str, list[Tensor]], output: tuple[Tensor, Tensor]) -> None:
     ctx.kind, ctx.of_second = inputs[0], inputs[1][1].requires_grad
-    ctx.save_for_backward(*inputs[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[1], *inputs[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
-    return None, _backward(ctx.kind, list(ctx.saved_tensors), grad.contiguous(), ctx.of_second)
+def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[None, list[Tensor]]:
+    ticket, *inputs = ctx.saved_tensors
+    return None, _backward(ctx.kind, inputs, ticket, grad.contiguous(), ctx.of_second)
 
 
-along_examples.register_autograd(_differentiate, setup_context=_save)
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Row:
     layout: Layout
     device: torch.device
-    keep: bool = False  # attention's probabilities, for the backward pass
+    keep: bool = False  # attention's probabilities and the scans' states, for the backward pass
     calls: list[str] = field(default_factory=list)  # what has mixed its tokens so far, for the probe
     tables: dict[Any, Any] = field(default_factory=dict)
 

@@ -5,6 +5,7 @@ rule it is `beta` times the part of v that k does not yet read from the state. A
 """
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,13 +69,14 @@ class Scan:
             system = self.overlaps * self.beta, self.beta[..., 0].diag_embed()
             self.writes = torch.linalg.solve_triangular(*system, upper=False, unitriangular=True).to(u.dtype)
 
-        self.starts = u.new_zeros(*u.shape[:2], k.shape[-1], u.shape[-1])  # the state before each chunk
-        state = torch.zeros((), device=u.device)
+        self.starts = u.new_empty(*u.shape[:2], k.shape[-1], u.shape[-1])  # the state before each chunk
+        self.starts[chunks.levels[0]] = state = u.new_zeros((), dtype=torch.float32)
         for now, later in zip(chunks.levels, [*chunks.levels[1:], None], strict=True):
             if self.beta is not None:
-                u[now] = self.writes[now] @ (u[now] - self.reads[now] @ self.starts[now] if now.start else u[now])
-            if later:
-                state = torch.addcmul(self.keys[now].mT @ u[now], state, self.kept[now])
+                unread = _add_product(u[now], self.reads[now], self.starts[now], -1) if now.start else u[now]
+                u[now] = self.writes[now] @ unread
+            if later:  # In fp32, since a slow decay would be rounded away.
+                state = (self.keys[now].mT @ u[now]).float().addcmul_(state, self.kept[now])
                 self.starts[later] = state = state.index_select(0, chunks.parents[later] - now.start)
 
     def result(self) -> Tensor:
@@ -83,27 +85,31 @@ class Scan:
     def gradients(self, grad: Tensor) -> list[Tensor]:
         chunks, u, q, k, starts = self.chunks, self.u, self.q, self.k, self.starts
         grad = chunks.cut(grad)
-        grad_v, grad_ends = self.scores.mT @ grad, torch.zeros_like(starts)
-        later = None  # the gradient of the next level's first states
-        for now, after in zip(chunks.levels[::-1], [None, *chunks.levels[:0:-1]], strict=True):
-            end = grad.new_zeros(starts[now].shape, dtype=torch.float32)
-            if after and later is not None:
-                grad_ends[now] = end.index_put_((chunks.parents[after] - now.start,), later, accumulate=True)
-                _add_product(grad_v[now], self.keys[now], grad_ends[now])
+        grad_v, grad_keys, grad_kept = self.scores.mT @ grad, torch.zeros_like(self.keys), torch.zeros_like(self.kept)
+        end: Any = None  # the gradient of the state after each chunk of a level
+        for now, before in zip(chunks.levels[::-1], [*chunks.levels[-2::-1], None], strict=True):
+            if end is not None:
+                rounded = end.to(u.dtype)
+                _add_product(grad_v[now], self.keys[now], rounded)
+                torch.matmul(u[now], rounded.mT, out=grad_keys[now])
+                grad_kept[now] = (rounded * starts[now]).sum((2, 3), keepdim=True)
             if self.beta is not None:
                 grad_v[now] = self.writes[now].mT @ grad_v[now]
-            if now.start:
-                read = self.queries[now].mT @ grad[now]
-                read = read if self.beta is None else _add_product(read, self.reads[now].mT, grad_v[now], -1)
-                later = end.mul_(self.kept[now]).add_(read)
+            if before:
+                start = self.queries[now].mT @ grad[now]
+                start = start if self.beta is None else _add_product(start, self.reads[now].mT, grad_v[now], -1)
+                start = start.float() if end is None else start.float().addcmul_(end, self.kept[now])
+                # A product sums each chunk's successors in a fixed order, which a GPU's atomic additions would not.
+                follows = chunks.parents[now] == torch.arange(before.start, before.stop, device=u.device)[:, None]
+                end = torch.tensordot(follows.float(), start, 1)
 
         def summed(x: Tensor) -> Tensor:
             return x.unflatten(1, (k.shape[1], -1)).sum(2).to(k.dtype)
 
-        grad_scores, grad_queries, grad_keys = grad @ u.mT, grad @ starts.mT, u @ grad_ends.mT
+        grad_scores, grad_queries = grad @ u.mT, grad @ starts.mT
         pairs, written = (grad_scores * self.scores).float(), vecdot(grad_keys, self.keys).float()
         grad_logs = vecdot(grad_queries, self.queries) - written
-        grad_logs[..., -1] += written.sum(-1) + self.kept[..., 0, 0] * (grad_ends * starts).sum((2, 3))
+        grad_logs[..., -1] += written.sum(-1) + (self.kept * grad_kept)[..., 0, 0]
         grad_scores, grad_keys = summed(grad_scores * self.fading), grad_keys.mul_(self.until)
         grad_k, grad_beta = grad_scores.mT @ q, []
         if self.beta is not None:
@@ -116,7 +122,7 @@ class Scan:
             # Both factors are in proportion to beta.
             grad_beta = [vecdot(grad_v, u)[..., None] / self.beta.clamp(min=1e-12) ** 2]
         grad_q = _add_product(summed(grad_queries.mul_(self.since)), grad_scores, k)
-        grad_decay = (grad_logs + (pairs - pairs.mT).sum(-1)).flip(-1).cumsum(-1).flip(-1)[..., None]
+        grad_decay = (grad_logs + pairs.tril_(-1).sum(-1) - pairs.sum(-2)).flip(-1).cumsum(-1).flip(-1)[..., None]
         wide = [chunks.join(x) for x in (grad_v, grad_q, grad_k.add_(summed(grad_keys)))]
         return wide + [chunks.join(x)[..., 0] for x in (grad_decay, *grad_beta)]
 

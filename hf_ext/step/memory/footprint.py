@@ -21,8 +21,8 @@ _GROWTH = {4: 200 * MB, 2: 310 * MB}  # by the bytes of the compute type
 # Allocators hold more than is live, in blocks that they cannot reuse.
 # glibc's holds far more between the many temporaries of uncompiled layers.
 _SLACK, _EAGER_CPU_SLACK = 1.15, 1.75
-# For each token and each channel of a recurrent mixer: what its layer keeps, and what the scan's backward pass takes.
-_MIXER_VALUES, _SCAN_VALUES = 3, 22
+# For each token and each channel of a recurrent mixer: what its layer keeps, what its scan may, and what that takes.
+_MIXER_VALUES, _KEPT_SCAN_VALUES, _SCAN_VALUES = 3, 5, 16
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,7 @@ class Footprint:
         self.active = dense + sum(weight.count for weight in stacks) - idle + self.vocabulary * self.width
         self.sparsity = 1 + max(0, idle) / self.active
         mixed = [m.in_channels for layer in layers for m in layer.modules() if isinstance(m, nn.Conv1d)]
+        self.scans_kept = _KEPT_SCAN_VALUES * size * sum(mixed) / self.layers
         self.scanning = _SCAN_VALUES * size * max(mixed, default=0)
         values = sum(map(sum, matrices)) + chosen * sum(sum(w.shape[1:]) for w in stacks) + _MIXER_VALUES * sum(mixed)
         # A layer keeps about one value for each input and output of its matrices.
@@ -134,6 +135,7 @@ class Footprint:
         work, size, tokens = self.work, self.work.dtype.itemsize, plan.worst_tokens
         layer = self._layer(plan, tokens)
         layer += plan.keep_attention * tokens * self.heads * (work.longest // 2 + 128) * size
+        layer += plan.keep_attention * tokens * self.scans_kept
         head = self.head + min(plan.head_rows, tokens) * self.vocabulary * size + tokens * self.width * 16
         head += 2**25 * 8 if work.gpu and not plan.compile else 0
         # Under flash attention, each example reads its own copy of a shared prefix.
