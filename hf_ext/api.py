@@ -8,10 +8,10 @@ from typing import Any
 
 from hf_ext.outputs.folder import OutputFolder, run_folder
 from hf_ext.recipe.fields import Recipe
-from hf_ext.system.console import quiet_libraries
-from hf_ext.system.ending import Signals
 from hf_ext.system.errors import naming_full_disk
 from hf_ext.system.host import as_found
+from hf_ext.system.quiet import quiet_libraries
+from hf_ext.system.signals import Signals
 
 
 @dataclass(frozen=True)

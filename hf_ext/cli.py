@@ -67,7 +67,7 @@ def recipes(name: str | None) -> None:
 
 
 def _run_with_libraries(command: str, options: dict) -> None:
-    from hf_ext.system.console import importing, quiet_libraries
+    from hf_ext.system.quiet import importing, quiet_libraries
 
     module, function = {
         "check": ("commands.check", "check"),

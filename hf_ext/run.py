@@ -5,11 +5,12 @@ import sys
 from hf_ext.recipe.fields import Recipe
 from hf_ext.runner.ownership import refuse_other_settings
 from hf_ext.runner.starting_point import load_with_origins
-from hf_ext.system.console import importing, quiet_libraries
-from hf_ext.system.ending import Ending, Signals, Stopped
+from hf_ext.system.ending import Ending
 from hf_ext.system.errors import RunError, naming_full_disk
-from hf_ext.system.heap import bound_kernel_caches
+from hf_ext.system.kernel_caches import bound_kernel_caches
 from hf_ext.system.launcher import follow_launcher, is_launched, rank_count
+from hf_ext.system.quiet import importing, quiet_libraries
+from hf_ext.system.signals import Signals, Stopped
 
 
 def run(recipe: Recipe, signals: Signals, ending: Ending) -> None:

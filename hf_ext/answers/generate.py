@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from transformers import GenerationMixin, StopStringCriteria
 
-from hf_ext.answers.batches import Batches, Branches
+from hf_ext.answers.batches import Batches
+from hf_ext.answers.branches import Branches
 from hf_ext.answers.folding import folded
 from hf_ext.model.pretrained import context_length
 from hf_ext.step.layers.experts import grouping_experts

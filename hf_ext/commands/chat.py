@@ -12,7 +12,8 @@ from transformers import TextStreamer
 
 from hf_ext.answers.folding import folded
 from hf_ext.answers.generate import generate
-from hf_ext.answers.predict import Prompter, require_room
+from hf_ext.answers.predict import require_room
+from hf_ext.answers.prompts import Prompter
 from hf_ext.model.pretrained import context_length
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import load_to_answer

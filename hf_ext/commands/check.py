@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from transformers import get_scheduler
 
-from hf_ext.commands.findings import Findings, Schedule, show
+from hf_ext.commands.check_view import show
+from hf_ext.commands.findings import Findings, Schedule
 from hf_ext.commands.machine import Machine
 from hf_ext.data.order import StepBatches, lengths_of
 from hf_ext.data.prepare import PreparedData, dump_examples

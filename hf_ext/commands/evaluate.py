@@ -11,7 +11,8 @@ from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_pe
 
 from hf_ext.answers.exam import Exam, Reply, Scorer, load_scorer
 from hf_ext.answers.held_out import held_out_data
-from hf_ext.answers.results import as_losses, ranking_scores, results
+from hf_ext.answers.ranking import as_losses, ranking_scores
+from hf_ext.answers.results import results
 from hf_ext.answers.scorers import SCORERS
 from hf_ext.commands.label import table_output
 from hf_ext.commands.terminal import print_table

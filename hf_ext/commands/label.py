@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.answers.generate import Answer
-from hf_ext.answers.predict import Prompter, answer_all, require_room, text_of
+from hf_ext.answers.predict import answer_all, require_room, text_of
+from hf_ext.answers.prompts import Prompter
 from hf_ext.data.cache import cache_root
 from hf_ext.data.cells import plain
 from hf_ext.data.conversation import final_answer
@@ -26,7 +27,7 @@ from hf_ext.recipe.fields import Source
 from hf_ext.system.console import say
 from hf_ext.system.digest import key_of
 from hf_ext.system.errors import UserError
-from hf_ext.system.heap import bound_kernel_caches
+from hf_ext.system.kernel_caches import bound_kernel_caches
 
 SOURCE_KEYS = ("path", "encoding", "sheet", "name", "split", "revision")
 

@@ -5,7 +5,7 @@ from typing import Any
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from trl.trainer.utils import use_adapter
 
-from hf_ext.answers.results import Figures
+from hf_ext.answers.ranking import Figures
 from hf_ext.model.build import load_model
 from hf_ext.outputs.folder import OutputFolder
 from hf_ext.outputs.trained import model_arguments

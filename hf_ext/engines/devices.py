@@ -19,7 +19,8 @@ from hf_ext.engines.configs import deepspeed_file
 from hf_ext.engines.relaunch import refuse_lone_ranks
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import is_launched, own_rank, rank_count
-from hf_ext.system.ranks import LONGEST_PREPARATION, end_group, gather, meeting_store, name_gloo_interface
+from hf_ext.system.network import LONGEST_PREPARATION, meeting_store, name_gloo_interface
+from hf_ext.system.ranks import end_group, gather
 
 _groups = itertools.count()  # A script may train twice, and its second group must not find the keys of the first.
 

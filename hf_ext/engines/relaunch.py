@@ -13,7 +13,7 @@ from hf_ext.recipe.fields import Recipe
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import OWN_LAUNCHER, is_launched
-from hf_ext.system.ranks import free_port
+from hf_ext.system.network import free_port
 
 # After one rank has failed, the others may be waiting for it in a collective.
 SECONDS_AFTER_FAILURE = 20.0

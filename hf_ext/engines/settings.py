@@ -18,7 +18,7 @@ from hf_ext.model.quantize import import_bitsandbytes_offline
 from hf_ext.recipe.fields import ModelArguments, Recipe
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError
-from hf_ext.system.heap import bound_kernel_caches
+from hf_ext.system.kernel_caches import bound_kernel_caches
 from hf_ext.system.launcher import is_launched, rank_count
 from hf_ext.system.ranks import gather, however_long
 

@@ -5,23 +5,19 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import httpx2
 from transformers import GenerationConfig
 
 from hf_ext.answers.generate import generate
 from hf_ext.answers.held_out import held_out_rows
-from hf_ext.answers.predict import Prompter
+from hf_ext.answers.prompts import Prompter
 from hf_ext.export.merge import merge
+from hf_ext.export.programs import call, find, private_env, serving
 from hf_ext.export.served_prompt import jinja_template, modelfile, without_bos
 from hf_ext.outputs import owned
 from hf_ext.outputs.folder import OutputFolder, write_json
@@ -29,15 +25,13 @@ from hf_ext.outputs.owned import GGUF, model_files
 from hf_ext.outputs.trained import load_to_answer, model_arguments, saved_tokenizer
 from hf_ext.system.console import say
 from hf_ext.system.errors import RunError, UserError
-from hf_ext.system.ranks import free_port
+from hf_ext.system.network import free_port
 
 FILE, CONVERTER = "model.gguf", "convert_hf_to_gguf.py"
 EDITOR = "gguf.scripts.gguf_new_metadata"  # from llama.cpp's own package
 CREATED = ".ollama.json"  # in the run's folder: the id that Ollama gave each name that was made from here
 QUESTIONS = ["What is a compass?", "Count from 11 to 15.", 'Say "hello" (in French).', "Where is my order 4821?"]
 CHECKED_PROMPTS, CHECKED_TOKENS = 20, 16
-# The program leads a process group, which ends when our end of its stdin closes: even if this process is killed.
-_TIED = 'exec 3<&0; (read _ <&3; kill -KILL -$$) & exec "$@" </dev/null'
 
 
 def export(run: OutputFolder, to: str, quantize: str | None, llama_cpp: Path | None, name: str | None) -> list[str]:
@@ -175,56 +169,3 @@ def _check(run: OutputFolder, prompter: Prompter, server: str, quantize: str | N
     say(f"{found} (the first {CHECKED_TOKENS} tokens).")
     if odd := sum(len(ids) != other["tokens_evaluated"] for ids, other in zip(prompts, theirs, strict=True)):
         say(f"The file splits {odd} of them into other tokens than training did, which can cost accuracy. {advice}")
-
-
-def find(name: str, llama_cpp: Path | None = None) -> str | None:
-    return (llama_cpp and shutil.which(name, path=llama_cpp / "build/bin")) or shutil.which(name)
-
-
-def call(*command: Any, env: dict[str, str] | None = None) -> str:
-    """What the program printed."""
-    with _started(command, env) as (process, log):
-        if process.wait():
-            raise _failure(command, log)
-        log.seek(0)
-        return log.read()
-
-
-def private_env(**own: Any) -> dict[str, str]:
-    """Without the user's settings for their own servers."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("OLLAMA_", "LLAMA_"))}
-    return kept | {name: str(value) for name, value in own.items()}
-
-
-@contextmanager
-def serving(*command: Any, port: int, ready: str, env: dict[str, str]) -> Iterator[httpx2.Client]:
-    """A client of the server, once its page `ready` answers."""
-    client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
-    with client, _started(command, env) as (process, log):
-        while process.poll() is None:
-            with suppress(httpx2.TransportError):
-                if client.get(ready).is_success:
-                    break
-            time.sleep(0.1)
-        else:
-            raise _failure(command, log)
-        try:
-            yield client
-        except httpx2.HTTPError as error:
-            raise _failure(command, log) from error
-
-
-@contextmanager
-def _started(command: tuple, env: dict[str, str] | None) -> Iterator[tuple[subprocess.Popen, IO[str]]]:
-    argv = ["/bin/sh", "-c", _TIED, "sh", *map(str, command)]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env, start_new_session=True) as child,
-    ):
-        yield child, log
-
-
-def _failure(command: tuple, log: IO[str]) -> RunError:
-    log.seek(0)
-    last = "\n".join(line[-300:] for line in log.read().strip().splitlines()[-5:])
-    return RunError(f"{Path(command[0]).name} {command[1]} failed. Its last words:\n{last}")

@@ -8,7 +8,7 @@ from typing import Any
 from hf_ext.model.download import ADAPTER_WEIGHTS, download
 from hf_ext.model.pretrained import adapter_files, base_folder, fetch, tokenizer_files
 from hf_ext.recipe.fields import ModelArguments
-from hf_ext.system.digest import weights_fingerprint
+from hf_ext.system.moved import weights_fingerprint
 
 _FOLDERS: dict[str, Any] = {
     "model_name_or_path": base_folder,

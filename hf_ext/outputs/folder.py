@@ -18,8 +18,8 @@ from hf_ext.outputs import owned
 from hf_ext.outputs.checkpoints import Checkpoint, commit_staged, list_checkpoints
 from hf_ext.outputs.owned import MODEL_FILES
 from hf_ext.system.atomic import atomic, write_text
-from hf_ext.system.digest import find_moved
 from hf_ext.system.errors import UserError
+from hf_ext.system.moved import find_moved
 
 FORMAT_VERSION = 2  # data/format1.py opens the data of the one before
 _DATA = ("dataset", "eval_dataset")

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from hf_ext.recipe.catalog import bundled_path
-from hf_ext.recipe.upstream import help_text
+from hf_ext.recipe.reference import help_text
 from hf_ext.recipe.values import expand, locate
 from hf_ext.system.console import say
 from hf_ext.system.errors import UserError

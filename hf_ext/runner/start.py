@@ -32,10 +32,10 @@ from hf_ext.runner.starting_point import knows_parts, refuse_unlike_stock
 from hf_ext.runner.trackers import direct_trackers, start_trackers
 from hf_ext.step.rows.plan import Plan
 from hf_ext.system.console import is_rank_zero, say
-from hf_ext.system.ending import Signals
 from hf_ext.system.errors import UserError
 from hf_ext.system.launcher import own_rank, rank_count
 from hf_ext.system.ranks import failing_together, from_rank_zero, gather, however_long
+from hf_ext.system.signals import Signals
 
 SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a file was absent.
 _LIBRARIES = ("hf_ext", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed")

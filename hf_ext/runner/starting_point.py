@@ -19,8 +19,8 @@ from hf_ext.recipe.precedence import NO_WARMUP, default_of, value_in
 from hf_ext.recipe.reading import Layer, read_layers
 from hf_ext.recipe.values import HUB_ID, as_written
 from hf_ext.system.console import is_rank_zero, say
-from hf_ext.system.digest import find_moved, weights_fingerprint
 from hf_ext.system.errors import UserError
+from hf_ext.system.moved import find_moved, weights_fingerprint
 
 _BASE = "model_name_or_path"
 _SHAPE = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "bias": "lora_bias"}

@@ -1,4 +1,4 @@
-"""How a run ends early: on a signal, or on all ranks when one fails, with one message and one exit status."""
+"""End all ranks of a run when one fails, with one message and one exit status."""
 
 import json
 import os
@@ -12,75 +12,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from hf_ext.system.console import is_rank_zero, say
-from hf_ext.system.errors import RunError
 from hf_ext.system.launcher import appear, own_rank, rank_count
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-ECHO_SECONDS = 0.5  # A launcher passes on the Ctrl-C that the terminal has already sent to the whole group.
 # A rank that has not come to its own end this long after another's is waiting for it in a collective.
 SECONDS_TO_FOLLOW = 5.0
 POLL_SECONDS = 0.5
-
-
-class Stopped(BaseException):
-    """Like KeyboardInterrupt, this passes through `except Exception`."""
-
-    def __init__(self, number: int, outcome: str = "") -> None:
-        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        super().__init__(f"Stopped by {name}. {outcome or 'Run the same command again to go on.'}")
-        self.number = number
-        self.exit_status = 130 if number == signal.SIGINT else 143
-
-
-class Signals:
-    """Stop at once before and after training, and at the end of a step during it."""
-
-    def __init__(self) -> None:
-        self.received = 0  # the number of the signal that is waiting for the step to end
-        self._received_at = 0.0
-        self.deferring = False
-
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        # Only the main thread can have handlers, and one that was set outside Python could not be put back.
-        on_main = threading.current_thread() is threading.main_thread()
-        numbers = [number for number in STOP_SIGNALS if on_main and signal.getsignal(number) is not None]
-        previous = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    @contextmanager
-    def passed_on(self) -> Iterator[None]:
-        """`handled`, in a user's process: once the run has stopped, the signal does what it would have done."""
-        try:
-            with self.handled():
-                yield
-        except Stopped as stop:
-            if stop.number == signal.SIGINT:
-                raise KeyboardInterrupt(str(stop)) from None
-            say(stop)
-            signal.raise_signal(stop.number)
-            raise RunError(str(stop)) from None
-
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        self.deferring = True
-        try:
-            yield
-        finally:
-            self.deferring = False
-        if self.received:
-            raise Stopped(self.received)
-
-    def _handle(self, number: int, frame: object) -> None:
-        insisted = number == self.received == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
-        if insisted or not self.deferring:
-            raise Stopped(number)
-        if not self.received:
-            self.received, self._received_at = number, time.monotonic()
 
 
 class Ending:
@@ -91,7 +27,7 @@ class Ending:
         self._over = threading.Event()
 
     def listen(self) -> None:
-        from hf_ext.system.ranks import meeting_store
+        from hf_ext.system.network import meeting_store
 
         self._store = meeting_store().clone()  # A connection serves one call at a time, and others may block on theirs.
         threading.Thread(target=self._watch, name="follow-ranks", daemon=True).start()

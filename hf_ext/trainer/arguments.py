@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from hf_ext.engines.devices import adapt_to_launcher
-from hf_ext.system.heap import bound_kernel_caches
+from hf_ext.system.kernel_caches import bound_kernel_caches
 
 # Upstream reads this as False. Unlike None it is not filled in, so a copy of the arguments still has it.
 UNSET = 0

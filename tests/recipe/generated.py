@@ -9,7 +9,8 @@ from hf_ext.recipe.catalog import SCHEMA
 from hf_ext.recipe.fields import Source
 from hf_ext.recipe.keys import Key, keys_of
 from hf_ext.recipe.old_names import OLD_NAMES, Retired, Switch
-from hf_ext.recipe.upstream import FIXED, GROUPS, OWN_KEYS, as_text, has_default, open_training_keys, training_keys
+from hf_ext.recipe.reference import as_text, has_default, open_training_keys
+from hf_ext.recipe.upstream import FIXED, GROUPS, OWN_KEYS, training_keys
 
 PAGE = SCHEMA.parent.parent / "docs" / "keys.md"
 

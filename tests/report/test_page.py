@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from hf_ext.cli import main
-from hf_ext.report.page import MOST_POINTS, Line, chart, write_report
+from hf_ext.report.charts import MOST_POINTS, Line, chart
+from hf_ext.report.page import write_report
 from tests.commands.runs import ANSWERS, learned, train, write_chats
 from tests.runner.forked import read
 

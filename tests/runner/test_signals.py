@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from hf_ext.system.ending import Signals, Stopped
+from hf_ext.system.signals import Signals, Stopped
 from tests.runner.faults import Signal
 from tests.runner.forked import assert_same_weights, checkpoints, run
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hf_ext.system.heap import bound_kernel_caches
+from hf_ext.system.kernel_caches import bound_kernel_caches
 from tests.runner.faults import SayCapacity
 from tests.runner.forked import run
 

@@ -12,7 +12,7 @@ import datasets
 import trl
 
 from hf_ext.answers.exam import Exam, Scorer
-from hf_ext.answers.results import as_losses, ranking_scores
+from hf_ext.answers.ranking import as_losses, ranking_scores
 from hf_ext.data.prepare import PreparedData
 from hf_ext.data.whole_steps import trl_rows
 from hf_ext.runner.loop.scoring import evaluating

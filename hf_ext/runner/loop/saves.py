@@ -13,9 +13,9 @@ from hf_ext.outputs.folder import OutputFolder
 from hf_ext.runner.loop.divergence import LastGood, check_weights
 from hf_ext.runner.loop.wiring import Wiring
 from hf_ext.system.console import say
-from hf_ext.system.ending import Stopped
 from hf_ext.system.errors import RunError
 from hf_ext.system.ranks import from_rank_zero, gather
+from hf_ext.system.signals import Stopped
 
 
 class Saves(Wiring):

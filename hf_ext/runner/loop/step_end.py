@@ -8,12 +8,12 @@ from typing import Any
 from transformers import DefaultFlowCallback
 
 from hf_ext.runner.loop.divergence import skip_bad_steps
+from hf_ext.runner.loop.held_out_losses import HeldOutLosses, TokenLosses
 from hf_ext.runner.loop.saves import Saves
-from hf_ext.runner.loop.scoring import HeldOutLosses, TokenLosses
 from hf_ext.runner.loop.wiring import RunConfig
 from hf_ext.step.fast_step import contagious
-from hf_ext.system.ending import Stopped
 from hf_ext.system.ranks import gather_numbers
+from hf_ext.system.signals import Stopped
 from hf_ext.trainer import TrainingArguments
 
 SAVE_SECONDS = 15 * 60

@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from hf_ext.system.heap import evict_kernels, may_be_unbounded, return_freed_memory
+from hf_ext.system.heap import return_freed_memory
+from hf_ext.system.kernel_caches import evict_kernels, may_be_unbounded
 
 MB = 2**20
 

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.run import config_from_args, parse_args
 
-from hf_ext.system import ranks
+from hf_ext.system import network
 from tests.engines.ranks import ROOT
 
 INTERFACES = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "eth1": "192.0.2.7"}
@@ -31,18 +31,18 @@ def store(monkeypatch):
 def test_gloo_listens_where_the_other_nodes_can_reach_it(store, monkeypatch, here, there, interface):
     addresses = {name: [SimpleNamespace(address=address)] for name, address in INTERFACES.items()}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: addresses)
-    monkeypatch.setattr(ranks, "_resolved", lambda host: here)
-    monkeypatch.setattr(ranks, "_source_address", lambda to: INTERFACES["eth1" if to.startswith("192") else "lo"])
+    monkeypatch.setattr(network, "_resolved", lambda host: here)
+    monkeypatch.setattr(network, "_source_address", lambda to: INTERFACES["eth1" if to.startswith("192") else "lo"])
     store.set("master/1", there)
-    ranks.name_gloo_interface(store, 0, 2)
+    network.name_gloo_interface(store, 0, 2)
     assert os.environ["GLOO_SOCKET_IFNAME"] == interface
 
 
 def test_ranks_that_meet_on_loopback_stay_on_it_and_a_chosen_interface_is_kept(store, monkeypatch):
-    ranks.name_gloo_interface(store, 0, 1)
+    network.name_gloo_interface(store, 0, 1)
     assert os.environ["GLOO_SOCKET_IFNAME"] == socket.if_indextoname(1)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
-    ranks.name_gloo_interface(store, 0, 1)
+    network.name_gloo_interface(store, 0, 1)
     assert os.environ["GLOO_SOCKET_IFNAME"] == "ib0"
 
 
