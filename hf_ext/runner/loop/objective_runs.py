@@ -61,10 +61,11 @@ class _RankingRun(_ObjectiveRun, Preference):
         self.held_out = {name: trl_rows(rows, recipe.objective, seed=0) for name, rows in data.eval.items()}
         rows = trl_rows(data.epochs(None), recipe.objective, recipe.data_seed)
         super().__init__(data=data, train_dataset=rows, **kwargs)
-        for own in map(vars, self.model.modules()):  # TRL finds only the dropout that is a module.
-            own.update(
-                {name: 0.0 for name, rate in own.items() if name.endswith("dropout") and isinstance(rate, float)}
-            )
+        for module in self.model.modules():  # TRL finds only the dropout that is a module.
+            rates = [
+                name for name, rate in vars(module).items() if name.endswith("dropout") and isinstance(rate, float)
+            ]
+            vars(module).update(dict.fromkeys(rates, 0.0))
 
     def measure_held_out(self) -> None:
         with self._outliving_full_memory():
