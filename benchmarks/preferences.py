@@ -45,7 +45,7 @@ def _peers(batch):
 
 
 def _extras(batch):
-    return [Side("trl", batch, False, "precompute"), Side("trl")]
+    return [*(Side(library, batch, False, "precompute") for library in ("trl", "unsloth")), Side("trl")]
 
 
 _SAMPLERS = [Side("trl", None, False, "continuous batching"), Side("unsloth", None, False)]

@@ -80,7 +80,7 @@ class Workload:
 _CPU_PEERS = [Side("trl", 1, False), Side("unsloth", 1, False), Side("unsloth", 2, False)]
 _SHORT_ROW_PEERS = [*_CPU_PEERS, Side("trl", 4, False, "padding_free")]
 # Each pass reads all experts' weights, so larger batches pay.
-_MIXTURE_PEERS = [Side("trl", 8, False, "padding_free"), Side("unsloth", 2, False), Side("unsloth", 4, False)]
+_MIXTURE_PEERS = [Side("trl", 8, False, "padding_free"), Side("unsloth", 4, False), Side("unsloth", 8, False)]
 _RECIPE = Side("hf_ext", extra="recipe")
 
 
@@ -97,7 +97,7 @@ CPU = {
     "full": Workload(SMOL, "full", "alpaca", 8, 2, _SHORT_ROW_PEERS),
     "pretrain": Workload("pythia-70m", "full", "c4", 4, 2, _CPU_PEERS),
     "prefix": Workload(SMOL_CHAT, "lora", "system_prompt", 4, 2, _CPU_PEERS, timed=2),
-    "hybrid": Workload("hybrid", "lora", "alpaca", 8, 2, [_RECIPE, *_CPU_PEERS], timed=2),
+    "hybrid": Workload("hybrid", "lora", "alpaca", 8, 2, [_RECIPE, *_CPU_PEERS, Side("unsloth", 4, False)], timed=2),
     "mixture": Workload("mixture", "lora", "alpaca", 8, 2, [_RECIPE, *_MIXTURE_PEERS], timed=2),
 }
 # Cases that the step was not tuned on. They run only when named.
