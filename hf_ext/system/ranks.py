@@ -110,14 +110,17 @@ def however_long() -> Iterator[None]:
         _arrive()  # The others go on to where they would have heard of the failure.
         raise
     everyone = _arrive()
-    while everyone and _store().add("hf_ext/arrivals", 0) < everyone:
+    while everyone and _count(0) < everyone:
         time.sleep(0.02)
 
 
 def _arrive() -> int:
     """The count at which all ranks have arrived."""
-    ranks = dist.get_world_size() if dist.is_initialized() else 0
-    return ranks and -(-_store().add("hf_ext/arrivals", 1) // ranks) * ranks
+    return -(-_count(1) // dist.get_world_size()) * dist.get_world_size() if dist.is_initialized() else 0
+
+
+def _count(more: int) -> int:
+    return _store().add("hf_ext/arrivals", more)
 
 
 @contextmanager

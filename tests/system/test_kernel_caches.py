@@ -9,7 +9,7 @@ from tests.runner.faults import SayCapacity
 from tests.runner.forked import run
 
 NAMES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-BOUND = "from hf_ext.system.heap import bound_kernel_caches; bound_kernel_caches()"
+BOUND = "from hf_ext.system.kernel_caches import bound_kernel_caches; bound_kernel_caches()"
 MANY_SHAPES = """
 import psutil, torch
 x, weight = torch.zeros(2048, 64).bfloat16(), torch.zeros(64, 64).bfloat16()
