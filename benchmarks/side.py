@@ -18,6 +18,7 @@ from workloads import Side, Workload
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # By the model's name, what every side adapts.
 ADAPTED = {
+    "alibi": {"target_modules": "all-linear"},
     "hybrid": {"target_modules": [*TARGETS, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]},
     "mixture": {"target_modules": TARGETS[:4], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
 }

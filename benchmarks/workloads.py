@@ -20,6 +20,7 @@ _SMALL = {
     "num_key_value_heads": 2,
 }
 SHAPES = {
+    "alibi": {"model_type": "bloom", "vocab_size": 49152, "hidden_size": 768, "n_layer": 12, "n_head": 12},
     "hybrid-9b": {"model_type": "qwen3_5_text"},
     "mixture-30b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128, "output_router_logits": True},
     "hybrid": _SMALL
@@ -105,6 +106,7 @@ CPU_EXTRAS = {
     "dora": Workload(SMOL, "dora", "alpaca", 4, 1, _CPU_PEERS[:1], timed=2),
     "int8": Workload(SMOL, "int8", "alpaca", 2, 1, _CPU_PEERS[:1], timed=1),
     "long-rows": Workload(SMOL, "lora", "c4_4096", 1, 1, _CPU_PEERS[:1], timed=1),
+    "stock-step": Workload("alibi", "lora", "alpaca", 8, 1, _CPU_PEERS[:1], timed=2),
     "vocabulary": Workload("wide-vocabulary", "lora", "alpaca", 4, 1, _CPU_PEERS[:1], timed=2),
 }
 GPU = {

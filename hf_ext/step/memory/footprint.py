@@ -23,6 +23,7 @@ _GROWTH = {4: 200 * MB, 2: 310 * MB}  # by the bytes of the compute type
 _SLACK, _EAGER_CPU_SLACK = 1.15, 1.75
 # For each token and each channel of a recurrent mixer: what its layer keeps, what its scan may, and what that takes.
 _MIXER_VALUES, _KEPT_SCAN_VALUES, _SCAN_VALUES = 3, 5, 16
+_STOCK_SCAN_BYTES = 220  # The same on the stock step, for the worst kind: Mamba 1 keeps every token's state.
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Footprint:
         self.active = dense + sum(weight.count for weight in stacks) - idle + self.vocabulary * self.width
         self.sparsity = 1 + max(0, idle) / self.active
         mixed = [m.in_channels for layer in layers for m in layer.modules() if isinstance(m, nn.Conv1d)]
-        self.scans_kept = _KEPT_SCAN_VALUES * size * sum(mixed) / self.layers
+        self.channels = sum(mixed) / self.layers
         self.scanning = _SCAN_VALUES * size * max(mixed, default=0)
         values = sum(map(sum, matrices)) + chosen * sum(sum(w.shape[1:]) for w in stacks) + _MIXER_VALUES * sum(mixed)
         # A layer keeps about one value for each input and output of its matrices.
@@ -135,7 +136,7 @@ class Footprint:
         work, size, tokens = self.work, self.work.dtype.itemsize, plan.worst_tokens
         layer = self._layer(plan, tokens)
         layer += plan.keep_attention * tokens * self.heads * (work.longest // 2 + 128) * size
-        layer += plan.keep_attention * tokens * self.scans_kept
+        layer += plan.keep_attention * tokens * self.channels * _KEPT_SCAN_VALUES * size
         head = self.head + min(plan.head_rows, tokens) * self.vocabulary * size + tokens * self.width * 16
         head += 2**25 * 8 if work.gpu and not plan.compile else 0
         # Under flash attention, each example reads its own copy of a shared prefix.
@@ -156,6 +157,7 @@ class Footprint:
         plan = Plan(checkpointed_layers=checkpointed)
         scores = self.keeps_scores * self.heads * work.longest
         layer = self._layer(plan, tokens) + tokens * scores * (4 + size % 4)  # in fp32, and rounded
+        layer += tokens * self.channels * _STOCK_SCAN_BYTES
         # The loss's backward pass holds the log-probabilities and two gradients of their size, all in fp32.
         head = self.head + tokens * self.vocabulary * 12
         passing = max(head, layer * (2 if checkpointed else 1) + tokens * scores * 4)

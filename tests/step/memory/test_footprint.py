@@ -49,6 +49,13 @@ def test_the_stock_steps_estimate_covers_its_logits_and_scores(architecture, voc
     assert peak <= estimate.activations <= 3 * peak
 
 
+def test_the_stock_steps_estimate_covers_the_states_of_a_recurrence(without_slack):
+    model, ids = tiny_model("mamba", **SHAPE).train(), torch.randint(3, 300, (1, 64))
+    peak = peak_of(lambda: model(input_ids=ids, labels=ids, use_cache=False).loss.backward())
+    estimate = Footprint(model, Workload(64, 1, False, torch.float32)).estimate_stock(0)
+    assert peak <= estimate.activations + estimate.gradients <= 3 * peak
+
+
 def test_a_held_out_row_longer_than_any_trained_one_is_covered_in_fp32(tmp_path, without_slack):
     trainer = build(hf_ext, with_lora(tiny_model(**SHAPE).bfloat16()), tmp_path, rows(32, 8), max_steps=1, bf16=True)
     trainer.eval_dataset, trainer.args.eval_strategy = rows(2000, 1), "epoch"
