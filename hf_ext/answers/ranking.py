@@ -17,10 +17,7 @@ def as_losses(figures: list[Figures]) -> list[ExampleLoss]:
 
 
 def ranking_scores(rows: Iterable[Any], figures: list[Figures]) -> dict[str, Any]:
-    """In the form of `results`. A tie counts half, and at the start every pair is one.
-
-    An answer's reward is beta times its rise in log-probability.
-    """
+    """In the form of `results`. A tie counts half, and at the start every pair is one."""
     if not (pairs := _pairs(rows, figures)):
         return {}
     marks = [(good > bad) + (good == bad) / 2 for good, bad in pairs]

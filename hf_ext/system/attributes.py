@@ -1,7 +1,7 @@
 """Change attributes of objects for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -20,3 +20,8 @@ def replaced(*changes: tuple[Any, str, Any]) -> Iterator[None]:
                 del vars(owner)[name]
             else:
                 vars(owner)[name] = value
+
+
+def in_mode(model: Any, training: bool) -> AbstractContextManager[None]:
+    """Unlike `train()` and `eval()`, this gives each module its own mode back."""
+    return replaced(*((module, "training", training) for module in model.modules()))

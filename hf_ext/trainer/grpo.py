@@ -16,13 +16,13 @@ from hf_ext.answers.generate import generate
 from hf_ext.step.head import Request
 from hf_ext.step.parts import context_of
 from hf_ext.step.rows.examples import IGNORE, Example, Unsupported
-from hf_ext.system.attributes import replaced
+from hf_ext.system.attributes import in_mode, replaced
 from hf_ext.system.ranks import gather
 from hf_ext.trainer.arguments import PlannerArguments
 from hf_ext.trainer.loss_filter import LossFilter
 from hf_ext.trainer.saving import SafeCheckpoints
 from hf_ext.trainer.score_table import Groups, ScoreTable, StandIn, rows_of
-from hf_ext.trainer.trl_loss import Batch, TRLLoss, in_mode
+from hf_ext.trainer.trl_loss import Batch, TRLLoss
 
 # The `generation_kwargs` that only bear on which token comes next, or on when an answer ends.
 _SAMPLING = {"do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty"}

@@ -19,10 +19,10 @@ from hf_ext.step.head import Request
 from hf_ext.step.parts import context_of
 from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.stock_model import StockModel
-from hf_ext.system.attributes import replaced
+from hf_ext.system.attributes import in_mode, replaced
 from hf_ext.system.ranks import gather
 from hf_ext.trainer.score_table import Groups, ScoreTable, StandIn
-from hf_ext.trainer.trl_loss import Batch, TRLLoss, in_mode
+from hf_ext.trainer.trl_loss import Batch, TRLLoss
 from hf_ext.trainer.workload import example_lengths
 
 REFERENCE_FILE = "reference_log_probs.safetensors"

@@ -14,7 +14,7 @@ from hf_ext.step.rows.examples import Unsupported
 from hf_ext.step.rows.microbatch import padded
 from hf_ext.step.setbacks import on_trial, setback
 from hf_ext.step.stock_model import StockModel
-from hf_ext.system.attributes import replaced
+from hf_ext.system.attributes import in_mode
 from hf_ext.system.console import say
 from hf_ext.system.ranks import gather, in_lockstep, together
 from hf_ext.trainer import workload
@@ -32,8 +32,7 @@ def regrouping(trainer: Any) -> StockModel | None:
             if any(passes.hooks()) or rope_limit(config) < math.inf:
                 raise Unsupported("the batches matter")
         examples = made_up_examples(config, [9, 14])
-        quiet = replaced(*((module, "training", False) for module in model.modules()))
-        with in_lockstep(trainer.args.world_size > 1), on_trial(), torch.no_grad(), quiet:
+        with in_lockstep(trainer.args.world_size > 1), on_trial(), torch.no_grad(), in_mode(model, False):
             with passes.run(examples, Request()) as scores, passes.autocast():
                 own = model(**padded(examples, passes.device, labels=True), use_cache=False)[0]
             agrees = math.isclose(own, -scores["log_probs"].mean(), rel_tol=1e-4)

@@ -24,7 +24,7 @@ from hf_ext.step.probe import Probe
 from hf_ext.step.rows.examples import Example, Unsupported
 from hf_ext.step.setbacks import setback
 from hf_ext.step.stock_model import StockModel
-from hf_ext.system.attributes import replaced
+from hf_ext.system.attributes import in_mode, replaced
 from hf_ext.system.console import say
 from hf_ext.system.ranks import gather, in_lockstep, together
 from hf_ext.trainer.planned import PlannedTraining
@@ -216,12 +216,6 @@ class TRLLoss(PlannedTraining):
         self._add_reference([batch], table)
         table.fill(self._planner.flat, table.batches)
         return self._batch_loss(table.stand_in(0), batch), None, None
-
-
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    with replaced(*((module, "training", training) for module in model.modules())):
-        yield
 
 
 def _draws_random_numbers(flat: FlatModel) -> bool:
